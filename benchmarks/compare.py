@@ -1,0 +1,131 @@
+"""The comparison: every contender on every scenario, in turn, round after round."""
+
+import itertools
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
+from urllib.parse import urlsplit
+
+from benchmarks import contention, probes, relay, services
+from benchmarks.contenders import CONTENDERS, ON_REDIS
+from benchmarks.contention import Workload, medians
+from benchmarks.units import seconds
+from benchmarks.workers import Failed
+from tests.support.servers import HOST
+
+TAKEOVER_TTL = 2  # the shortest lease that etcd grants
+
+
+@dataclass(frozen=True)
+class Scenario:
+    section: str
+    workload: Workload | None = None  # none for a takeover
+    delay: float = 0.0  # added to each round trip
+
+    @property
+    def title(self):
+        if (workload := self.workload) is None:
+            return f"Takeover after kill -9, with a lease of {TAKEOVER_TTL} s"
+        parts = [
+            f"{workload.processes} x {workload.tasks} tasks"
+            if workload.processes > 1
+            else _count(workload.tasks, "task"),
+            _count(workload.names, "name"),
+        ]
+        if workload.hold:
+            parts.append(f"{seconds(workload.hold)} holds")
+        if self.delay:
+            parts.append(f"{seconds(self.delay)} added to each round trip")
+        return ", ".join(parts)
+
+
+def _count(number, noun):
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def published(duration):
+    def hot(processes, tasks, stretch=1):
+        return Workload(processes, tasks, hold=0, seconds=duration * stretch)
+
+    return [
+        *(Scenario("sweep", hot(*size)) for size in ((1, 1), (2, 5), (4, 25), (4, 250, 2))),
+        Scenario("names", Workload(tasks=200, names=200, seconds=duration)),
+        Scenario("delay", hot(4, 25), delay=0.001),
+        Scenario("takeover"),
+    ]
+
+
+SECTIONS = list(dict.fromkeys(scenario.section for scenario in published(1)))
+
+
+def run(scenarios, names, rounds, url, track):
+    """Measure. A contender that fails on a scenario gets an `error` there, and no figures."""
+    skipped = {name: why for name in names if (why := services.missing(name))}
+    names = [name for name in names if name not in skipped]
+    runs = {scenario: {name: [] for name in names} for scenario in scenarios}
+    errors = {scenario: {} for scenario in scenarios}
+    with ExitStack() as stack:
+        setup = stack.enter_context(services.redis(url))
+        machine = services.describe(setup.address)
+        # Started once, so that the JVM warms up.
+        zookeeper = stack.enter_context(services.zookeeper()) if "zookeeper" in names else None
+        trips = {each: _round_trip(setup, each.delay) for each in scenarios if each.delay}
+        for scenario, _, name in track(list(itertools.product(scenarios, range(rounds), names))):
+            if name in errors[scenario]:
+                continue
+            try:
+                with _address(name, setup, zookeeper, scenario.delay) as address:
+                    runs[scenario][name].append(_measure(name, scenario, setup, address))
+            except Failed as error:
+                errors[scenario][name] = str(error)
+    return {
+        "machine": machine,
+        "rounds": rounds,
+        "skipped": skipped,
+        "scenarios": [
+            {
+                **asdict(scenario),
+                "title": scenario.title,
+                "round_trip": trips.get(scenario, machine["round_trip"]),
+                "figures": {
+                    name: medians(each)
+                    for name, each in runs[scenario].items()
+                    if name not in errors[scenario]
+                },
+                "errors": errors[scenario],
+                "runs": runs[scenario],
+            }
+            for scenario in scenarios
+        ],
+    }
+
+
+def _measure(name, scenario, setup, address):
+    theirs = replace(setup, address=address)
+    if scenario.workload is None:
+        return probes.takeover(CONTENDERS[name], replace(theirs, ttl=TAKEOVER_TTL))
+    redis_url = setup.address if name in ON_REDIS else None
+    return contention.run(CONTENDERS[name], theirs, scenario.workload, redis_url)
+
+
+def _round_trip(setup, delay):
+    with _address("redis-py", setup, None, delay) as address:
+        return services.round_trip(address)
+
+
+@contextmanager
+def _address(name, setup, zookeeper, delay):
+    if name in ON_REDIS and not delay:
+        yield setup.address
+        return
+    with ExitStack() as stack:
+        if name in ON_REDIS:
+            scheme, port = "redis://", urlsplit(setup.address).port
+        elif name == "etcd":
+            # New for each run: aetcd leaves a lease behind at every attempt, and their expiry
+            # would load the machine during the next contender's turn.
+            scheme, port = "", stack.enter_context(services.etcd())
+        else:
+            scheme, port = "", zookeeper
+        if delay:
+            port = stack.enter_context(relay.delayed(port, delay))
+        yield f"{scheme}{HOST}:{port}"

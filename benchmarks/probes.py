@@ -1,0 +1,122 @@
+"""Measurements that are not a contention loop: takeover, many held locks, idle telemetry."""
+
+import asyncio
+import gc
+import time
+import timeit
+import tracemalloc
+import types
+import uuid
+
+import asynclock
+from benchmarks.workers import Failed, report_and_wait, running
+
+BATCH = 200
+SETTLE = 0.1  # how long the doomed holder lives once the waiter has been sent in
+
+
+def takeover(contender, setup):
+    """Seconds from `kill -9` of a holder until a waiter in another process is inside."""
+    job = (_enter_on_request, contender, setup, f"{setup.prefix}{uuid.uuid4().hex[:6]}")
+    with running(job, job) as (holder, waiter):
+        holder.receive()
+        waiter.receive()
+        holder.send("enter")
+        holder.receive()
+        waiter.send("enter")
+        time.sleep(SETTLE)
+        killed = time.monotonic()
+        holder.kill()
+        entered = waiter.receive(setup.ttl)
+    if entered < killed:
+        raise Failed("exclusion was broken: the waiter entered while the holder was alive")
+    return {"takeover": entered - killed}
+
+
+async def _enter_on_request(pipe, contender, setup, name):
+    take = contender(setup)
+    async with take(f"{name}:{uuid.uuid4().hex}"):
+        pass
+    await report_and_wait(pipe)
+    async with take(name):
+        await report_and_wait(pipe, time.monotonic())
+
+
+def held(setup, count, seconds):
+    """Hold `count` locks at the default `ttl`: how many are lost, and at what cost."""
+    with running((_hold, setup, count, seconds)) as (worker,):
+        return worker.receive(seconds)
+
+
+async def _hold(pipe, setup, count, seconds):
+    store = setup.store()
+    stem = f"{setup.prefix}{uuid.uuid4().hex[:6]}:"
+
+    async def in_batches(step):
+        results = []
+        for first in range(0, count, BATCH):
+            results += await asyncio.gather(*map(step, range(first, min(first + BATCH, count))))
+        return results
+
+    async def acquire(number):
+        return await asynclock.Lock(store, f"{stem}{number}").acquire()
+
+    await (await acquire("first")).release()
+    gc.collect()
+    tracemalloc.start()
+    leases = await in_batches(acquire)
+    gc.collect()
+    memory, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+
+    began, used = time.monotonic(), time.process_time()
+    await asyncio.sleep(seconds)
+    cpu = (time.process_time() - used) / (time.monotonic() - began)
+
+    async def lost(number):
+        try:
+            async with asynclock.Lock(store, f"{stem}{number}", wait=0):
+                return True
+        except asynclock.LockTimeout:
+            pass
+        try:
+            await leases[number].release()
+        except asynclock.LockLost:
+            return True
+        return False
+
+    return {"lost": sum(await in_batches(lost)), "cpu": cpu, "bytes": memory / count}
+
+
+def idle_telemetry(setup):
+    """How often a cycle asks whether telemetry is on, and the seconds that asking once takes.
+
+    There is no build without the hooks to compare with, and their cost is far below the noise
+    between two runs, so they are counted and timed apart from the cycle.
+    """
+    with running((_count_hooks, setup)) as (worker,):
+        return worker.receive()
+
+
+async def _count_hooks(pipe, setup):
+    from asynclock import _telemetry
+
+    repeats = 1_000_000  # the timing includes its own loop, so it errs on the high side
+    test = timeit.Timer("if _telemetry.observer is not None: pass", globals=locals())
+    seconds = test.timeit(repeats) / repeats
+    hooks = 0
+
+    class Counting(types.ModuleType):
+        @property
+        def observer(self):
+            nonlocal hooks
+            hooks += 1
+
+    _telemetry.__class__ = Counting
+    store = setup.store()
+    for _ in range(BATCH):
+        async with asynclock.Lock(store, f"{setup.prefix}hooks"):
+            pass
+    if not hooks:
+        raise Failed("no cycle read `_telemetry.observer`, so the hooks could not be counted")
+    return {"hooks": hooks / BATCH, "seconds": seconds}
