@@ -108,6 +108,7 @@ class Server:
 
     def __init__(self, *args, config=""):
         self.args = [str(arg) for arg in args]
+        self.host = HOST
         self.port = int(self._option("--port") or free_port(self))
         self.url = f"redis://{HOST}:{self.port}"
         self.directory = Path(tempfile.mkdtemp(prefix="redis-"))
@@ -206,12 +207,13 @@ class Server:
         self._child.thaw()
         self.frozen = False
 
-    def add_replica(self, via=None):
+    def add_replica(self, via=None, config=""):
         """Start a replica, which ends with this server, and return it once it acknowledges.
 
         It replicates through the proxy `via`, if one is given.
         """
-        config = f"replicaof {HOST} {(via or self).port}\n"
+        source = via or self
+        config += f"\nreplicaof {source.host} {source.port}\n"
         if password := self._option("--requirepass"):
             config += f'masterauth "{password}"\n'
         replica = self._cleanup.enter_context(Server(config=config))

@@ -60,6 +60,7 @@ class SentinelGroup(Topology):
     """One primary, its replicas, and `.sentinels` that watch them as `.service`."""
 
     service = "locks"
+    announced_host = HOST
 
     def __init__(self, replicas=1, sentinels=3, failure_timeout=1.0):
         self._replica_count, self._sentinel_count = replicas, sentinels
@@ -94,23 +95,26 @@ class SentinelGroup(Topology):
         return [each.admin.sentinel_master(self.service) for each in answering(self.sentinels)]
 
     def _start(self):
-        primary = self._run()
-        replicas = [primary.add_replica() for _ in range(self._replica_count)]
-        self.servers = [primary, *replicas]
+        self.servers = self._start_servers()
+        primary, *replicas = self.servers
         ids = {free_port(self): secrets.token_hex(20) for _ in range(self._sentinel_count)}
         self.sentinels = []
         for port, own_id in ids.items():
             # Naming the peers here saves the seconds that discovery takes.
             lines = [
                 f"myid {own_id}",
-                f"monitor {self.service} {HOST} {primary.port} {len(ids) // 2 + 1}",
+                f"monitor {self.service} {self.announced_host} {primary.port} {len(ids) // 2 + 1}",
                 f"down-after-milliseconds {self.service} {self._timeout_ms}",
                 f"failover-timeout {self.service} {3 * self._timeout_ms}",
-                *(f"known-replica {self.service} {HOST} {each.port}" for each in replicas),
+                *(f"known-replica {self.service} {self.announced_host} {r.port}" for r in replicas),
                 *(f"known-sentinel {self.service} {HOST} {p} {ids[p]}" for p in ids if p != port),
             ]
             config = "".join(f"sentinel {line}\n" for line in lines)
             self.sentinels.append(self._run("--port", port, "--sentinel", config=config))
+
+    def _start_servers(self):
+        primary = self._run()
+        return [primary, *(primary.add_replica() for _ in range(self._replica_count))]
 
     def _settled(self):
         primary, replicas = self.primary(), self.replicas()
@@ -212,7 +216,8 @@ class Cluster(Topology):
         if any(self._map(s) != ranges or "state:ok" not in _cluster(s, "INFO") for s in servers):
             return False
         seen = set()
-        for port, (first, last) in {port: span for *span, port in ranges}.items():
+        widest = {port: span for *span, port in sorted(ranges, key=lambda r: r[1] - r[0])}
+        for port, (first, last) in widest.items():
             key = next(k for k in map(str, itertools.count()) if first <= slot_of(k) <= last)
             primary, replicas = self._at(port), self.replicas(key)
             if primary not in servers or not primary.acknowledged_by(len(replicas), key):
