@@ -1,0 +1,39 @@
+"""Background tasks that are stopped by state and outlive a stray cancel."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextvars import Context
+from typing import Any
+
+
+class Tasks:
+    """The background tasks of one store on one event loop.
+
+    `asyncio.run` cancels every task at once, while holders still need to renew and release.
+    So a job that is cancelled starts again, and each job returns when its work is over.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self._running: set[asyncio.Task[None]] = set()
+
+    def start(self, job: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:
+        def finished(task: asyncio.Task[None]) -> None:
+            self._running.remove(task)
+            if task.cancelled():
+                self.start(job, name)
+            else:
+                task.result()
+
+        # Not create_task: an eager task factory would run the job inside its caller.
+        task = asyncio.Task(job(), loop=self.loop, name=f"asynclock {name}", context=Context())
+        self._running.add(task)
+        task.add_done_callback(finished, context=Context())
+
+    async def join(self) -> None:
+        while self._running:
+            await asyncio.wait(self._running)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._running)
