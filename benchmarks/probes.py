@@ -2,16 +2,19 @@
 
 import asyncio
 import gc
+import linecache
+import re
+import sys
 import time
 import timeit
 import tracemalloc
-import types
 import uuid
 
 import asynclock
 from benchmarks.workers import Failed, report_and_wait, running
 
 BATCH = 200
+HOOK = re.compile(r"observer|trace\b|\.entry\b", re.IGNORECASE)
 SETTLE = 0.1  # how long the doomed holder lives once the waiter has been sent in
 
 
@@ -89,7 +92,7 @@ async def _hold(pipe, setup, count, seconds):
 
 
 def idle_telemetry(setup):
-    """How often a cycle asks whether telemetry is on, and the seconds that asking once takes.
+    """How many lines a cycle runs for telemetry that is off, and the seconds one such line takes.
 
     There is no build without the hooks to compare with, and their cost is far below the noise
     between two runs, so they are counted and timed apart from the cycle.
@@ -99,24 +102,26 @@ def idle_telemetry(setup):
 
 
 async def _count_hooks(pipe, setup):
-    from asynclock import _telemetry
-
     repeats = 1_000_000  # the timing includes its own loop, so it errs on the high side
-    test = timeit.Timer("if _telemetry.observer is not None: pass", globals=locals())
+    test = timeit.Timer(
+        "if _telemetry.observer is not None: pass", "from asynclock import _telemetry"
+    )
     seconds = test.timeit(repeats) / repeats
+    store = setup.store()
     hooks = 0
 
-    class Counting(types.ModuleType):
-        @property
-        def observer(self):
-            nonlocal hooks
-            hooks += 1
+    def count(frame, event, _):
+        nonlocal hooks
+        if frame.f_globals.get("__name__", "").startswith("asynclock."):
+            line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+            hooks += event == "line" and bool(HOOK.search(line))
+            return count
 
-    _telemetry.__class__ = Counting
-    store = setup.store()
+    sys.settrace(count)
     for _ in range(BATCH):
         async with asynclock.Lock(store, f"{setup.prefix}hooks"):
             pass
+    sys.settrace(None)
     if not hooks:
-        raise Failed("no cycle read `_telemetry.observer`, so the hooks could not be counted")
+        raise Failed("no line of a cycle looks like a telemetry hook, so none could be counted")
     return {"hooks": hooks / BATCH, "seconds": seconds}

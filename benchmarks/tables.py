@@ -89,7 +89,10 @@ def _targets(results, out):
     headers = ["Workload", "Measure", "Figures", "Result", "Target", "Verdict"]
     out.table("Targets", headers, lines, text_columns=3)
     if results["scale"] != 1:
-        out.paragraph(f"Every run took {results['scale']:g} times its usual length.")
+        out.paragraph(
+            f"Every run took {results['scale']:g} times its usual length. "
+            "The verdicts on worst wait and on held locks need the full length."
+        )
 
 
 def _comparison(results, out):
