@@ -1,0 +1,1 @@
+"""The fault checker: `python -m benchmarks.faults`. See docs/failures.md."""

@@ -1,0 +1,104 @@
+"""Run workers under faults, check their history, and exit with 1 on any violation."""
+
+import json
+import statistics
+import tempfile
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from .holes import EXCUSES
+from .run import run, schedule
+from .scene import FAULTS
+from .topologies import TOPOLOGIES
+
+Topology = StrEnum("Topology", {name: name for name in TOPOLOGIES})
+FaultName = StrEnum("FaultName", {name: name for name in FAULTS})
+Peer = StrEnum("Peer", {name: name for name in ("asynclock", "unreplicated", "redis-py")})
+
+
+def figures(results):
+    holds = [hold for result in results for hold in result.history.holds.values()]
+    updates = [update for result in results for update in result.history.updates]
+    faults = [fault for result in results for fault in result.faults]
+    recoveries = [fault.watched_until - fault.healed for fault in faults] or [0]
+    refused = sum(update.value is None for update in updates)
+    return {
+        "faults": len(faults),
+        "leases": len(holds),
+        "updates": len(updates) - refused,
+        "stale writes refused": refused,
+        "median round, s": round(statistics.median(recoveries), 1),
+        "worst round, s": round(max(recoveries), 1),
+        "in known holes": sum(result.in_holes.total() for result in results),
+        "violations": sum(len(result.violations) for result in results),
+    }
+
+
+def describe(result, violation):
+    earlier = [fault.name for fault in result.history.faults if fault.start <= violation.at]
+    where = f"{result.topology}, seed {result.seed}, fault {len(earlier) - 1} {earlier[-1:]}"
+    return f"{where}: {violation.kind} {violation.name} at {violation.at:.3f}: {violation.detail}"
+
+
+def show(report):
+    console = Console(markup=False, highlight=False, soft_wrap=True)
+    table = Table("", *report["figures"], box=box.MARKDOWN)
+    columns = list(report["figures"].values())
+    for row in columns[0]:
+        table.add_row(row, *(f"{column[row]:,}" for column in columns))
+    console.print(table)
+    for hole, count in report["known holes"].items():
+        console.print(f"known hole, seen {count} times: {hole}")
+    for line in report["violations"]:
+        console.print(f"VIOLATION {line}")
+
+
+def main(
+    topology: Annotated[list[Topology] | None, typer.Option(help="Default: all four.")] = None,
+    faults: Annotated[int, typer.Option(min=1, help="Faults in each run.")] = 25,
+    runs: Annotated[int, typer.Option(min=1, help="Runs of each topology, side by side.")] = 1,
+    seed: Annotated[int, typer.Option(help="Of the first run; the others count up.")] = 1,
+    only: Annotated[list[FaultName] | None, typer.Option(help="Inject only these.")] = None,
+    peer: Annotated[Peer, typer.Option(help="unreplicated is replicas=0.")] = Peer.asynclock,
+    keep: Annotated[Path | None, typer.Option(file_okay=False, help="For histories.")] = None,
+    as_json: Annotated[bool, typer.Option("--json")] = False,
+):
+    """Run workers under a seeded schedule of faults, and check what they did."""
+    usable = [name for name in TOPOLOGIES if name != "quorum" or peer == Peer.asynclock]
+    usable = [name for name in usable if schedule(name, seed, 1, only)]
+    chosen = list(dict.fromkeys(map(str, topology or usable)))
+    if unusable := set(chosen) - set(usable):
+        raise typer.BadParameter(f"this --peer or --only does not apply to {', '.join(unusable)}")
+    plans = [(name, seed + offset) for name in chosen for offset in range(runs)]
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(len(plans)) as pool:
+        directory = (keep or Path(scratch)).resolve()
+        directory.mkdir(parents=True, exist_ok=True)
+        futures = [
+            pool.submit(run, *plan, schedule(*plan, faults, only), directory, str(peer))
+            for plan in plans
+        ]
+        results = [future.result() for future in futures]
+    columns = {name: figures([r for r in results if r.topology == name]) for name in chosen}
+    seen = sum((result.in_holes for result in results), Counter())
+    report = {
+        "figures": {**columns, "all": figures(results)},
+        "known holes": {hole: seen[hole] for hole in EXCUSES},
+        "violations": [describe(result, each) for result in results for each in result.violations],
+    }
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        show(report)
+    raise typer.Exit(1 if report["violations"] else 0)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,165 @@
+"""A worker process: one task for each workload, each doing read-modify-write under its lock.
+
+It reads its orders from standard input, so that it can be started before it is needed.
+"""
+
+import asyncio
+import itertools
+import json
+import logging
+import os
+import random
+import signal
+import sys
+import time
+import traceback
+from contextlib import suppress
+
+from redis.asyncio import Redis, RedisCluster, Sentinel
+
+import asynclock
+
+from . import control
+from .history import MIN_HOLD, TTL, Journal
+
+PERMITS = 2
+# The mutexes share names, so that each kind is also checked against the others.
+WORKLOADS = {
+    "lock": ["a"],
+    "multilock": ["b", "a", "c"],
+    "election": ["leader"],
+    "min_hold": ["tick"],
+    "semaphore": ["pool"],
+    "rwlock": ["table"],
+}
+NAMES = sorted({name for names in WORKLOADS.values() for name in names})
+
+
+class Resource(Redis):
+    """After SIGUSR1, stops the process on the next write: past every check, not yet sent."""
+
+    stop_at_write = False
+
+    async def execute_command(self, *args, **options):
+        if self.stop_at_write and asyncio.current_task().get_name() == "write":
+            self.stop_at_write = False
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return await super().execute_command(*args, **options)
+
+
+class Worker:
+    def __init__(self, orders):
+        self.journal = Journal(orders["journal"])
+        self.random = random.Random(orders["seed"])
+        self.resource = Resource.from_url(orders["resource"], socket_timeout=None)
+        self.peer = control if orders["peer"] == "redis-py" else asynclock
+        self.store = connect(**orders["connect"], peer=orders["peer"])
+        self.serials = itertools.count()
+        self.writes = set()
+
+    async def run(self, workloads):
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGUSR1, setattr, self.resource, "stop_at_write", True)
+        loop.set_exception_handler(lambda _, context: self.journal.error(repr(context)))
+        await asyncio.gather(*map(self.repeat, workloads))
+
+    async def repeat(self, workload):
+        while True:
+            try:
+                with suppress(asynclock.LockError):
+                    await self.once(workload)
+            except Exception:
+                self.journal.error(traceback.format_exc())
+            await asyncio.sleep(self.random.uniform(0.05, 0.4))
+
+    async def once(self, workload):
+        names = WORKLOADS[workload]
+        facts = {"workload": workload, "names": names, "asked": time.monotonic()}
+        options = {"ttl": TTL, "wait": self.random.choice([None, None, None, 3, 0.3])}
+        match workload:
+            case "lock":
+                lock = self.peer.Lock(self.store, *names, **options)
+            case "multilock":
+                lock = asynclock.MultiLock(self.store, self.random.sample(names, 3), **options)
+            case "min_hold":
+                facts["min_hold"] = MIN_HOLD
+                lock = asynclock.Lock(self.store, *names, ttl=TTL, wait=0, min_hold=MIN_HOLD)
+            case "semaphore":
+                facts.update(mode="permit", limit=PERMITS)
+                lock = asynclock.Semaphore(self.store, *names, PERMITS, **options)
+            case "rwlock":
+                facts["mode"] = self.random.choice(["read", "exclusive"])
+                both = asynclock.RWLock(self.store, *names, **options)
+                lock = both.read() if facts["mode"] == "read" else both.write()
+            case "election":
+                election = asynclock.Election(self.store, *names, ttl=TTL)
+                return await election.run(lambda lease: self.hold(lease, facts))
+        async with lock as lease:
+            await self.hold(lease, facts)
+
+    async def hold(self, lease, facts):
+        # The clock is read before `remaining`, so a pause here only shortens the interval.
+        start = time.monotonic()
+        deadline = start + lease.remaining
+        id = f"{os.getpid()}.{next(self.serials)}"
+        facts = {**facts, "start": start, "deadline": deadline, "fence": lease.fence}
+        self.journal.record("hold", id=id, process=os.getpid(), **facts)
+        longest = self.random.choices([0.1, 0.4, 1.5 * TTL], [6, 6, 1])[0]
+        done = start + self.random.uniform(longest / 2, longest)
+        name = self.random.choice(facts["names"])
+        exclusive = facts.get("mode", "exclusive") == "exclusive"
+        lost = True
+        try:
+            if exclusive:
+                value = await self.peer.FencedValue(self.resource, name).get(lease)
+            while (now := time.monotonic()) < done:
+                if (renewed := now + lease.remaining) > deadline + 0.01:
+                    self.journal.record("change", id=id, deadline=(deadline := renewed))
+                await asyncio.sleep(min(done - now, 0.1))
+            if exclusive:
+                write = self.write(id, lease, name, int(value or 0) + 1)
+                self.writes.add(task := asyncio.create_task(write, name="write"))
+                task.add_done_callback(self.writes.discard)
+                await asyncio.shield(task)  # like a write already sent, it outlives a cancel
+            lease.check()
+            lost = False
+        finally:
+            now = time.monotonic()
+            if remaining := lease.remaining:
+                deadline = now + remaining
+            self.journal.record("change", id=id, deadline=deadline, left=now, lost=lost)
+
+    async def write(self, id, lease, name, value):
+        if not lease.remaining:
+            return
+        try:
+            await self.peer.FencedValue(self.resource, name).set(lease, value)
+        except asynclock.LockLost:
+            value = None
+        self.journal.record("update", hold=id, name=name, at=time.monotonic(), value=value)
+
+
+def connect(topology, host, ports, restart_grace, peer):
+    """Every server is reached at `host`, where this worker's proxies listen."""
+    match topology:
+        case "single":
+            client = Redis(host=host, port=ports[0])
+        case "sentinel":
+            sentinel = Sentinel([("127.0.0.1", port) for port in ports], force_master_ip=host)
+            client = sentinel.master_for("locks")
+        case "cluster":
+            client = RedisCluster(host, ports[0], address_remap=lambda node: (host, node[1]))
+        case "quorum":
+            clients = [Redis(host=host, port=port) for port in ports]
+            return asynclock.Quorum(clients, restart_grace=restart_grace)
+    if peer == "redis-py":
+        return client
+    replicas = 0 if peer == "unreplicated" else None
+    return asynclock.Store(client, replicas=replicas, restart_grace=restart_grace)
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(created).3f %(process)d %(message)s", level=logging.INFO)
+    if line := sys.stdin.readline():
+        orders = json.loads(line)
+        asyncio.run(Worker(orders).run(orders["workloads"]))
