@@ -1,0 +1,223 @@
+import asyncio
+import time
+from contextlib import asynccontextmanager
+
+import pytest
+from opentelemetry import trace
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import StatusCode
+
+from asynclock import (
+    Election,
+    Lock,
+    LockLost,
+    LockTimeout,
+    LockUnavailable,
+    MultiLock,
+    RWLock,
+    Semaphore,
+    otel,
+)
+from tests.support.waiting import eventually, queued
+
+KIND, OUTCOME = "asynclock.kind", "asynclock.outcome"
+
+
+class Recording:
+    def __init__(self):
+        self._exporter, self._reader = InMemorySpanExporter(), InMemoryMetricReader()
+        tracers = TracerProvider(shutdown_on_exit=False)
+        tracers.add_span_processor(SimpleSpanProcessor(self._exporter))
+        meters = MeterProvider([self._reader], shutdown_on_exit=False)
+        self.providers = {"tracer_provider": tracers, "meter_provider": meters}
+        self.tracer = tracers.get_tracer("application")
+
+    def spans(self, name):
+        return [span for span in self._exporter.get_finished_spans() if span.name == name]
+
+    def points(self, name=None):
+        data = self._reader.get_metrics_data()
+        metrics = data.resource_metrics[0].scope_metrics[0].metrics if data else []
+        wanted = [metric for metric in metrics if name in (None, metric.name)]
+        return [point for metric in wanted for point in metric.data.data_points]
+
+    def outcomes(self, name):
+        return {point.attributes[OUTCOME]: point.count for point in self.points(name)}
+
+    def total(self, name):
+        return sum(point.value for point in self.points(name))
+
+
+@pytest.fixture
+def recording(caplog):
+    recording = Recording()
+    otel.instrument(**recording.providers)
+    yield recording
+    otel.uninstrument()
+    complaints = [r for r in caplog.get_records("call") if r.name.startswith("opentelemetry")]
+    assert not complaints
+
+
+async def test_wait_and_hold_are_children_of_the_caller_and_the_body_is_inside_the_hold(
+    recording, redis, name
+):
+    with recording.tracer.start_as_current_span("request") as request:
+        async with Lock(redis, name) as lease:
+            recording.tracer.start_span("query").end()
+        assert trace.get_current_span() is request
+    (wait,), (hold,), (query,) = map(recording.spans, ["asynclock.wait", "asynclock.hold", "query"])
+    assert wait.parent == hold.parent == request.get_span_context()
+    assert query.parent == hold.context
+    assert wait.end_time <= hold.start_time
+    common = {KIND: "lock", "asynclock.name": name}
+    assert wait.attributes == {**common, OUTCOME: "acquired"}
+    assert hold.attributes == {**common, OUTCOME: "released", "asynclock.fence": lease.fence}
+    assert wait.status.is_ok and hold.status.is_ok
+    assert recording.total("asynclock.timeouts") == recording.total("asynclock.losses") == 0
+
+
+async def test_a_timeout_is_counted_and_durations_are_in_seconds(recording, redis, name):
+    began = time.monotonic()
+    async with Lock(redis, name):
+        with pytest.raises(LockTimeout):
+            await Lock(redis, name, wait=0.1).acquire()
+    elapsed = time.monotonic() - began
+    waits = {p.attributes[OUTCOME]: p for p in recording.points("asynclock.wait.duration")}
+    (hold,) = recording.points("asynclock.hold.duration")
+    assert 0.1 <= waits["timeout"].sum <= hold.sum <= elapsed
+    assert hold.explicit_bounds[0] < 0.001
+    assert recording.total("asynclock.timeouts") == 1
+    assert recording.spans("asynclock.wait")[1].status.status_code is StatusCode.ERROR
+    assert len(recording.spans("asynclock.hold")) == 1
+
+
+async def test_an_outage_is_not_counted_as_a_timeout(recording, server, redis, name):
+    server.kill()
+    with pytest.raises(LockUnavailable):
+        await Lock(redis, name, wait=0).acquire()
+    assert recording.outcomes("asynclock.wait.duration") == {"unavailable": 1}
+    assert recording.total("asynclock.timeouts") == 0
+    assert "cannot reach Redis" in recording.spans("asynclock.wait")[0].status.description
+
+
+async def test_misuse_ends_the_wait_as_an_error(recording, redis, name):
+    await redis.rpush(f"asynclock:{name}", 1)
+    with pytest.raises(ValueError):
+        await Lock(redis, name).acquire()
+    assert recording.outcomes("asynclock.wait.duration") == {"error": 1}
+
+
+async def test_a_cancelled_wait_is_no_error(recording, redis, name):
+    lock = Lock(redis, name)
+    async with lock:
+        waiter = asyncio.create_task(lock.acquire())
+        await queued(lock, 1)
+        waiter.cancel()
+        await asyncio.wait([waiter])
+    assert recording.outcomes("asynclock.wait.duration") == {"acquired": 1, "cancelled": 1}
+    assert all(span.status.is_ok for span in recording.spans("asynclock.wait"))
+
+
+async def test_a_loss_is_counted_once_and_its_cause_is_on_the_span(recording, redis, name):
+    lock = Lock(redis, name)
+    with pytest.raises(LockLost):
+        async with lock:
+            await lock.revoke()
+            await asyncio.Event().wait()
+    (hold,) = recording.spans("asynclock.hold")
+    assert (hold.status.status_code, hold.status.description) == (
+        StatusCode.ERROR,
+        "it was revoked",
+    )
+    assert recording.total("asynclock.losses") == 1
+    assert recording.outcomes("asynclock.hold.duration") == {"lost": 1}
+
+
+async def test_a_loss_first_seen_at_release_is_counted(recording, redis, name):
+    with pytest.raises(LockLost):
+        async with Lock(redis, name):
+            await redis.delete(f"asynclock:{name}")
+    assert recording.total("asynclock.losses") == 1
+
+
+async def test_a_lost_lease_is_counted_though_nobody_releases_it(recording, redis, name):
+    lock = Lock(redis, name)
+    lease = await lock.acquire()
+    await lock.revoke()
+    await lease.wait_lost()
+    assert recording.total("asynclock.losses") == 1
+    with pytest.raises(LockLost):
+        await lease.release()
+    assert recording.total("asynclock.losses") == 1
+
+
+async def test_renewals_are_timed(recording, redis, name):
+    async with Lock(redis, name, ttl=2):
+        (point,) = await eventually(lambda: recording.points("asynclock.renewal.duration"))
+    assert 0 < point.max < 2
+
+
+async def test_nesting_a_reentrant_lock_is_one_hold(recording, redis, name):
+    lock = Lock(redis, name, reentrant=True)
+    async with lock:
+        async with lock:
+            pass
+        assert trace.get_current_span().is_recording()
+    assert recording.outcomes("asynclock.hold.duration") == {"released": 1}
+    assert trace.get_current_span() is trace.INVALID_SPAN
+
+
+async def test_a_block_in_a_generator_may_end_in_another_task(recording, redis, name):
+    @asynccontextmanager
+    async def held():
+        async with Lock(redis, name):
+            yield
+
+    manager = held()
+    await manager.__aenter__()
+    await asyncio.create_task(manager.__aexit__(None, None, None))
+    assert recording.outcomes("asynclock.hold.duration") == {"released": 1}
+    assert trace.get_current_span() is trace.INVALID_SPAN
+
+
+async def test_each_primitive_has_its_kind(recording, redis):
+    rw = RWLock(redis, "rw")
+    for lock in (Semaphore(redis, "s", 2), rw.read(), rw.write(), MultiLock(redis, ["a", "b"])):
+        async with lock:
+            pass
+    await Election(redis, "e").run(lambda lease: asyncio.sleep(0))
+    kinds = [span.attributes[KIND] for span in recording.spans("asynclock.hold")]
+    assert kinds == ["semaphore", "read", "write", "multi", "election"]
+
+
+async def test_more_names_make_no_more_series(recording, redis):
+    for number in range(20):
+        async with Lock(redis, f"order:{number}"):
+            pass
+    assert [point.count for point in recording.points()] == [20, 20]
+
+
+async def test_names_can_be_grouped_into_a_label(recording, redis):
+    otel.instrument(**recording.providers, group=lambda name: name.partition(":")[0])
+    for name in ("order:1", "order:2", "user:1"):
+        async with Lock(redis, name):
+            pass
+    points = recording.points("asynclock.hold.duration")
+    assert {p.attributes["asynclock.group"]: p.count for p in points} == {"order": 2, "user": 1}
+
+
+def test_a_group_that_is_no_function_is_refused():
+    with pytest.raises(TypeError, match="group must be a function"):
+        otel.instrument(group="orders")
+
+
+async def test_uninstrument_finishes_what_is_under_way_and_records_no_more(recording, redis):
+    async with Lock(redis, "before"):
+        otel.uninstrument()
+    async with Lock(redis, "after"):
+        pass
+    assert [s.attributes["asynclock.name"] for s in recording.spans("asynclock.hold")] == ["before"]
