@@ -66,7 +66,7 @@ def _bars(scenario):
         values = [scenario["figures"][name][key] for name in names]
         bars = axes.barh(names, values, color=[COLOURS[name] for name in names])
         axes.bar_label(bars, [COLUMNS[key][1](value) for value in values], padding=3)
-        if key == "wait_max":
+        if key == "wait_max" and max(values, default=0) > 0.9 * scenario["workload"]["seconds"]:
             ceiling = axes.axvline(scenario["workload"]["seconds"], **CEILING)
             figure.legend(handles=[ceiling], loc="outside lower right")
         axes.set(title=PANELS[key], xticks=[])
