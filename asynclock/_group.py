@@ -87,7 +87,7 @@ class Group(Hold):
             self.state, self._done = LEAVING, set()
             self._awaited = set(self._alive)
         for part in list(self.parts):
-            part.leave(used and part in self._awaited, within)
+            part.leave(used and part.fence > 0, within)
             self._on_left(part)
         self._on_left(None)
 

@@ -91,7 +91,7 @@ class Vote(Group):
         lacking = {s for s, claim in self.claims.items() if claim.state not in (WAITING, HELD)}
         for server in lacking & self._lacking:
             self.parts.discard(self.claims[server])
-            self.claims[server].leave(used=False, within=0)
+            self.claims[server].leave(used=True, within=0)
             with suppress(LockUnavailable):  # the store was closed
                 self._ask(server, now + 1)
         self._lacking = lacking - self._lacking

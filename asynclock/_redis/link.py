@@ -2,6 +2,7 @@
 
 import asyncio
 from contextvars import Context
+from math import inf
 from time import monotonic
 from typing import Any, Protocol
 
@@ -11,7 +12,7 @@ from redis.asyncio.connection import AbstractConnection
 from .connections import ask_if_allowed, connect, hang_up, read_info
 from .failures import READY, Again, Broken, connect_failure, describe, is_deposed
 from .keys import channel_of
-from .primaries import Primary
+from .primaries import Location, Primary
 from .replication import Replication
 from .scripts import PRELOADED, Script
 from .tasks import Tasks
@@ -38,6 +39,7 @@ class Link:
 
     wire: Wire
     replication: Replication
+    _location: Location
 
     def __init__(self, tenant: Tenant, primary: Primary, patience: float) -> None:
         self.ready = False
@@ -54,6 +56,7 @@ class Link:
         self._unloaded: set[Script] = set()
         self._reloading = False
         self._pings = 0
+        self._confirmed_at = monotonic()
         self._used = True
         self._idle_timer: asyncio.TimerHandle | None = None
         tenant.tasks.start(self._run, "link")
@@ -74,7 +77,7 @@ class Link:
         """Run a script. `arguments` start with the number of keys."""
         if now > self.replication.recount_at:
             self._used = True
-            self.replication.recount(patience, self._ping)
+            self.replication.recount(patience, self._check_up)
         if asking:
             self.wire.send((b"ASKING",), _ignore, patience)
         if self._unloaded and script in self._unloaded:
@@ -112,6 +115,7 @@ class Link:
     def _enlist(self) -> None:
         if (task := asyncio.current_task()) is not None:
             self._jobs.add(task)
+            task.add_done_callback(self._jobs.discard)
 
     async def _open(self) -> None:
         server, began = self.server, monotonic()
@@ -139,7 +143,7 @@ class Link:
             callback(READY)
 
     async def _connect(self, allowed: float) -> tuple[int, bool]:
-        location = await self._primary.locate(allowed)
+        location = self._location = await self._primary.locate(allowed)
         commands, pushes = self._connections = [location.dial(), location.dial()]
         async with asyncio.timeout(allowed):
             prepared, subscribed = await asyncio.gather(
@@ -191,6 +195,23 @@ class Link:
             self._pings = 0
             if reply[0] == b"message":
                 self._tenant.on_push(self, reply[2])
+
+    def _check_up(self) -> None:
+        self._ping()
+        unwitnessed = self._location.replicas and not self.replication.needed
+        if unwitnessed and self.server.settings.replicas is None and not self.closed:
+            if monotonic() > self._confirmed_at + self._primary.confirm_every:
+                self._confirmed_at = inf
+                self._tenant.tasks.start(self._confirm, "confirmation")
+
+    async def _confirm(self) -> None:
+        self._enlist()
+        try:
+            if not self.closed:
+                await self._primary.confirm(self._location, 1)
+        except Exception as error:
+            self.close(Broken(describe(error)))
+        self._confirmed_at = monotonic()
 
     def _ping(self) -> None:
         """Subscribing again is a ping that every subscriber is allowed."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
+from math import inf
 from typing import Any, NamedTuple, TypeVar
 
 from redis import exceptions
@@ -26,6 +27,9 @@ class Location(NamedTuple):
 
 class Primary:
     """A server at a fixed address. A fresh connection is all the confirmation there can be."""
+
+    # How often to confirm it again while none of its replicas counts.
+    confirm_every = inf
 
     def __init__(self, server: Server, dial: Dialer) -> None:
         self.server = server
@@ -82,18 +86,21 @@ class _Vote(NamedTuple):
     address: Address
     replicas: int
     undecided: bool
+    sees_it: bool
 
 
 class SentinelPrimary(Primary):
     """Whichever server a majority of Sentinels names while no failover is under way."""
 
+    confirm_every = 1.0  # unlike a Cluster node, one that is cut off goes on taking writes
+
     def __init__(self, server: Server, pool: SentinelConnectionPool) -> None:
         self.server = server
         self._pool = pool
 
-    async def locate(self, timeout: float) -> Location:
-        manager = self._pool.sentinel_manager
-        pools = [sentinel.connection_pool for sentinel in manager.sentinels]
+    async def _elect(self, timeout: float) -> tuple[_Vote, bool]:
+        """The winning vote, and whether a majority of Sentinels can reach that server."""
+        pools = [sentinel.connection_pool for sentinel in self._pool.sentinel_manager.sentinels]
         dials = [dialer(pool.connection_class, pool.connection_kwargs) for pool in pools]
         majority = len(dials) // 2 + 1
         try:
@@ -106,19 +113,26 @@ class SentinelPrimary(Primary):
             sum(vote.address == newest.address for vote in votes) < majority
         ):
             raise Unreachable("a Sentinel failover is under way")
+        return newest, sum(v.address == newest.address and v.sees_it for v in votes) >= majority
+
+    async def locate(self, timeout: float) -> Location:
+        newest, _ = await self._elect(timeout)
         host, port = newest.address
         secure = issubclass(self._pool.connection_class, SSLConnection)
         dial = dialer(
             SSLConnection if secure else Connection,
             self._pool.connection_kwargs,
-            host=manager._force_master_ip or host,
+            host=self._pool.sentinel_manager._force_master_ip or host,
             port=port,
         )
         return Location(dial, newest.address, newest.replicas)
 
     async def confirm(self, location: Location, timeout: float) -> None:
-        if (await self.locate(timeout)).address != location.address:
+        newest, in_sight = await self._elect(timeout)
+        if newest.address != location.address:
             raise Unreachable("a Sentinel failover is under way")
+        if not in_sight:
+            raise Unreachable("the primary is cut off from its replicas and from the Sentinels")
 
     async def _vote(self, connection: AbstractConnection) -> _Vote:
         service = self._pool.service_name
@@ -132,4 +146,9 @@ class SentinelPrimary(Primary):
             address=(host.decode(), int(port)),
             replicas=int(state[b"num-slaves"]),
             undecided=b"failover_in_progress" in state[b"flags"] and not promoted,
+            sees_it=promoted
+            or (
+                not {b"s_down", b"o_down", b"disconnected"} & set(state[b"flags"].split(b","))
+                and int(state[b"last-ping-sent"]) < 1000
+            ),
         )

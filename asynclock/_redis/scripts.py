@@ -13,9 +13,9 @@ class Script:
         self.sha = sha1(self.source, usedforsecurity=False).hexdigest().encode()
 
 
-ACQUIRE = Script("holders", "queue", "acquire")
+ACQUIRE = Script("acquire_free", "holders", "queue", "acquire")
 EXTEND = Script("holders", "extend")
-RELEASE = Script("holders", "queue", "release")
+RELEASE = Script("release_free", "holders", "queue", "release")
 REVOKE = Script("holders", "queue", "revoke")
 INSPECT = Script("holders", "inspect")
 FENCED = Script("fenced")
