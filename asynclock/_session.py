@@ -155,7 +155,7 @@ class Session:
 
     async def aclose(self, spare_blocks: bool = True) -> None:
         """End every claim. A running block keeps its key until it exits."""
-        self.closed = True
+        self.closed = self.watchdog.closing = True
         claims = list(self.claims.values())
         for claim in claims:  # waiters first, or our own holders would hand over to them
             if claim.state is WAITING:
@@ -172,6 +172,9 @@ class Session:
         if not self.claims:
             self._stop()
         await self.tasks.join()
+
+    def reopen(self) -> None:
+        self.closed = self.watchdog.closing = False
 
     def _stop(self) -> None:
         self.router.close()

@@ -65,7 +65,7 @@ class Store(Backend):
         await self._session().aclose()
 
     def _reopen(self) -> None:
-        self._session().closed = False
+        self._session().reopen()
 
     def _session(self) -> Session:
         loop = asyncio.get_running_loop()

@@ -26,6 +26,7 @@ class Watchdog:
         self._tasks = tasks
         self._times: list[float] = []
         self._batches: dict[float, dict[Timed, None]] = {}
+        self.closing = False  # someone waits for the task to end
         self._running = False
         self._sleep: asyncio.Future[None] | None = None
 
@@ -51,6 +52,8 @@ class Watchdog:
         batch = self._batches.get(item.due)
         if batch is not None:
             batch.pop(item, None)
+            if self.closing and not batch:
+                self.tidy()
         item.due = inf
 
     def tidy(self) -> None:

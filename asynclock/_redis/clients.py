@@ -39,8 +39,9 @@ def server_of(client: Client) -> Hashable:
         return frozenset(node.name for node in pool.startup_nodes)
     if isinstance(pool, SentinelConnectionPool):
         return pool.service_name, frozenset(map(server_of, pool.sentinel_manager.sentinels))
-    # "server" is what tells one fakeredis from another.
-    return tuple(map(pool.connection_kwargs.get, ("host", "port", "path", "server")))
+    settings = pool.connection_kwargs
+    # Only fakeredis has "server", and it makes up a host for each client.
+    return settings.get("server") or tuple(map(settings.get, ("host", "port", "path")))
 
 
 def database_of(client: Client) -> Hashable:

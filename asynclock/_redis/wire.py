@@ -16,10 +16,14 @@ Callback = Callable[[Any], None]  # gets a reply, or an exception in its place
 Command = tuple[Any, ...]
 
 _CHECKS = 8
+_BATCH = 50
 
 
 class Wire:
     """Writes requests in batches and matches replies to them in order.
+
+    A request leaves at once if the connection is idle. Otherwise it leaves with the others of its
+    loop tick, in writes small enough for Redis to work on one while we prepare the next.
 
     Nobody awaits the socket but `read`, so no caller's cancel can tear the connection. It never
     reconnects: what WAIT covers and what we know of the server both end with the connection.
@@ -50,27 +54,30 @@ class Wire:
         return bool(self._pending)
 
     def send(self, command: Command, callback: Callback, patience: float) -> None:
-        if not self._pending:
+        pending, outbox = self._pending, self._outbox
+        outbox.append(pack_command(command))
+        pending.append(callback)
+        if len(pending) == 1:
             self._quiet_checks = 0
             if self._timer is None or patience < self.patience:
                 self._watch(patience)
             self.patience = patience
-        elif patience < self.patience:
+            return self._flush()
+        if patience < self.patience:
             self._watch(patience)
-        if not self._outbox:
+        if len(outbox) == 1:
             self._loop.call_soon(self._flush, context=self._context)
-        self._outbox.append(pack_command(command))
-        self._pending.append(callback)
+        elif len(outbox) == _BATCH:
+            self._flush()
 
     def _flush(self) -> None:
         data = b"".join(self._outbox)
         self._outbox.clear()
-        if not self._open or self._writer.transport.is_closing():
-            return
-        try:
-            self._writer.writelines((data,))
-        except (exceptions.RedisError, OSError) as error:
-            self._fail(error)
+        if data and self._open and not self._writer.transport.is_closing():
+            try:
+                self._writer.writelines((data,))
+            except (exceptions.RedisError, OSError) as error:
+                self._loop.call_soon(self._fail, error, context=self._context)
 
     async def read(self) -> None:
         read_response, pending = self._connection.read_response, self._pending

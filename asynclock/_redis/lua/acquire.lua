@@ -11,19 +11,12 @@ local claim = with_terms(
   {token = token, state = 'waiting', fence = 0, since = now, serial = serial}, terms)
 claim.expires = now + claim.ttl
 
-local function keep_queue()
-  local left = math.max(redis.call('PTTL', queue_key), claim.ttl)
-  for _, key in ipairs({queue_key, waiters_key, alarms_key}) do
-    redis.call('PEXPIRE', key, left)
-  end
-end
-
 -- Only a request after the first can find its own token.
 local waiting = serial ~= '1' and redis.call('ZSCORE', queue_key, token)
   and redis.call('HGET', waiters_key, token)
 if waiting then
   claim.since = decode(waiting).since
-  keep_queue()
+  redis.call('HDEL', waiters_key, '') -- no change, but see update_holder
   redis.call('HSET', waiters_key, token, encode(claim))
 end
 
@@ -57,7 +50,12 @@ end
 -- The waiter renews before half its ttl is over, so no alarm need be later than that. Grants
 -- last longer, which is why a hand-off seldom has to tell anyone but the next holder.
 look = math.min(look or held.look, now + math.floor(claim.ttl / 2))
-redis.call('ZREMRANGEBYSCORE', alarms_key, '-inf', now)
-redis.call('ZADD', alarms_key, look, claim.client)
-keep_queue()
+local first_alarm = redis.call('ZADD', alarms_key, look, claim.client) == 1
+local left = redis.call('PTTL', queue_key)
+if first_alarm or left <= claim.ttl then
+  redis.call('ZREMRANGEBYSCORE', alarms_key, '-inf', now - 1)
+  for _, key in ipairs({queue_key, waiters_key, alarms_key}) do
+    redis.call('PEXPIRE', key, math.max(left, math.floor(claim.ttl * 1.1)))
+  end
+end
 return math.max(look - now, 1)
