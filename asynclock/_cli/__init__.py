@@ -1,0 +1,1 @@
+"""The command line. It stands on the public names of the library."""

@@ -1,0 +1,194 @@
+"""The commands, their options and their exit statuses."""
+
+import asyncio
+import inspect
+import io
+import logging
+import os
+import sys
+from collections.abc import Callable, Coroutine
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+from rich.console import Group
+from rich.live import Live
+from typer import Argument, Option
+
+from .. import Lock, LockLost, LockTimeout, LockUnavailable, Quorum, Semaphore, Store
+from . import doctor as checks
+from . import views
+from .target import Target
+from .text import complain, console, explain, plain, print_json
+
+_STATUSES: dict[type[Exception], int] = {
+    LockUnavailable: 69,
+    LockTimeout: 75,
+    LockLost: 76,
+    ValueError: 2,
+    TypeError: 2,
+}
+_UNEXPECTED = 70
+
+Name = Annotated[str, Argument(metavar="NAME", help="The lock's name.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+app = typer.Typer(
+    help="Hold, inspect and revoke locks on Redis.", add_completion=False, rich_markup_mode=None
+)
+
+
+def execute() -> int:
+    """Run the command in `sys.argv`, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logging.getLogger("asynclock").addHandler(_Complaints())
+    try:
+        main = typer.main.get_command(app).main
+        return main(sys.argv[1:] or ["--help"], "asynclock", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        complain(error.format_message())
+        return 2
+    except Exception as error:
+        status = next((n for kind, n in _STATUSES.items() if isinstance(error, kind)), None)
+        complain(error if status else f"{type(error).__name__}: {error}")
+        return status or _UNEXPECTED
+
+
+class _Complaints(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        complain(record.getMessage())
+
+
+def command(function: Callable[..., Coroutine[Any, Any, int | None]]) -> None:
+    """Register a command, with the options of `Target` in place of its first parameter."""
+    shared = inspect.signature(Target).parameters
+    _, *own = inspect.signature(function).parameters.values()
+
+    @wraps(function)
+    def call(**values: Any) -> int | None:
+        target = Target(**{name: values.pop(name) for name in shared})
+        return asyncio.run(function(target, **values))
+
+    parameters = [*own, *shared.values()]
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    app.command()(call)
+
+
+def _seconds(help: str) -> Any:
+    return Option(metavar="SECONDS", help=help)
+
+
+@command
+async def run(
+    target: Target,
+    name: Name,
+    words: Annotated[list[str], Argument(metavar="COMMAND", help="Put -- before it.")],
+    ttl: Annotated[float, _seconds("How long the lock outlives a dead holder.")] = 10,
+    wait: Annotated[float | None, _seconds("0 tries once. Default: no limit.")] = None,
+    min_hold: Annotated[float, _seconds("Keep the name taken this long after the grant.")] = 0,
+    max_hold: Annotated[float | None, _seconds("End the command, as a loss, by then.")] = None,
+    limit: Annotated[int | None, Option(metavar="N", help="Let up to N commands in.")] = None,
+    kill_after: Annotated[float, _seconds("The most time from SIGTERM to SIGKILL.")] = 5,
+) -> int:
+    """Run a command while holding a lock.
+
+    Exits with the command's status, or 75 if the lock stayed busy, 76 if it was lost, and 69 if
+    Redis is unavailable. The command finds the fence in ASYNCLOCK_FENCE.
+    """
+    if os.name != "posix":
+        raise ValueError("run needs a POSIX system")
+    from .run import Job
+
+    if not 0 <= kill_after <= 86400:
+        raise ValueError(f"--kill-after must be between 0 s and a day, not {kill_after}")
+    options: dict[str, Any] = {"ttl": ttl, "wait": wait, "min_hold": min_hold, "max_hold": max_hold}
+    options["cancel_on_loss"] = False
+    store = target.store()
+    lock = (
+        Lock(store, name, **options) if limit is None else Semaphore(store, name, limit, **options)
+    )
+    return await Job(words, min(ttl, max_hold or ttl), kill_after).run(lock)
+
+
+@command
+async def ls(
+    target: Target,
+    pattern: Annotated[str, Argument(metavar="PATTERN", help="A Redis glob.")] = "*",
+    watch: Annotated[bool, Option("--watch", help="Refresh every second, until Ctrl-C.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List the locks that are held."""
+    store, screen = target.store(), console()
+    if watch and screen.is_terminal and not as_json:
+        return await _watch(store, pattern)
+    while True:
+        try:
+            snapshots = [snapshot async for snapshot in store.locks(pattern)]
+        except LockUnavailable as error:
+            if not watch:
+                raise
+            complain(error)
+        else:
+            if as_json:
+                print_json([views.as_json(snapshot) for snapshot in snapshots])
+            else:
+                screen.print(views.listing(snapshots))
+        if not watch:
+            return None
+        await asyncio.sleep(1)
+
+
+async def _watch(store: Store | Quorum, pattern: str) -> None:
+    heading = plain(f"Locks that match {pattern}, every second. Ctrl-C ends.", "dim")
+    with Live(heading, console=console(), auto_refresh=False, screen=True) as live:
+        while True:
+            try:
+                view = views.listing([snapshot async for snapshot in store.locks(pattern)])
+            except LockUnavailable as error:
+                view = plain(explain(error.reason), "red")
+            live.update(Group(heading, "", view), refresh=True)
+            await asyncio.sleep(1)
+
+
+@command
+async def show(target: Target, name: Name, as_json: Json = False) -> None:
+    """Show who holds a lock and who waits for it."""
+    snapshot = await Lock(target.store(), name, ttl=0.1).inspect()
+    if as_json:
+        print_json(views.as_json(snapshot))
+    else:
+        console().print(views.details(snapshot))
+
+
+@command
+async def revoke(target: Target, name: Name, as_json: Json = False) -> int:
+    """Take a lock from its holders.
+
+    The next waiter enters once they have stopped or their leases have run out. Exits with 1 if
+    there was nothing to revoke.
+    """
+    lock = Lock(target.store(), name, ttl=0.1)
+    snapshot = await lock.inspect()
+    revoked = await lock.revoke()
+    if as_json:
+        print_json({**views.as_json(snapshot), "revoked": revoked})
+    else:
+        console().print(plain(views.revocation(snapshot, revoked)))
+    return 0 if revoked else 1
+
+
+@command
+async def doctor(target: Target, as_json: Json = False) -> int:
+    """Check that Redis is fit for locks, and say what to change.
+
+    Exits with 1 if a check fails. A warning is no failure.
+    """
+    report = await checks.examine(target)
+    findings = [{"server": s, **f._asdict()} for s, found in report.items() for f in found]
+    if as_json:
+        print_json(findings)
+    else:
+        console().print(checks.render(report))
+    return int(any(finding["status"] == checks.FAIL for finding in findings))

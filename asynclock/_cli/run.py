@@ -1,0 +1,145 @@
+"""Runs a command while a lock is held."""
+
+import asyncio
+import errno
+import os
+import signal
+import socket
+import subprocess
+import sys
+import termios
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
+from time import monotonic
+
+import anyio
+
+from .. import Lease, Lock, LockLost, Semaphore
+from . import keeper
+from .text import complain
+from .witness import Witness, watching
+
+
+class Job:
+    """One run of `command`. `ttl` is that of the lock, which must not cancel on loss."""
+
+    def __init__(self, command: list[str], ttl: float, grace: float) -> None:
+        self._command = command
+        self._ttl = ttl
+        self._grace = grace
+        self._signal = 0  # the last one that came
+        self._started = False
+        self._witness: asyncio.Future[Witness] = asyncio.Future()
+        self._signals = keeper.heeded()
+
+    async def run(self, lock: Lock | Semaphore) -> int:
+        """Returns the exit status, once every process has gone and the lock is released."""
+        with anyio.open_signal_receiver(*self._signals) as signals:
+            holding = asyncio.create_task(self._hold(lock))
+            relay = asyncio.create_task(self._relay(signals, holding))
+            await asyncio.wait([holding])
+            relay.cancel()
+        status = -self._signal if holding.cancelled() else holding.result()
+        if status == -self._signal == -signal.SIGINT and _in_foreground():
+            # A shell leaves its loop or script only if Ctrl-C killed the program that it ran.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
+        return status if status >= 0 else 128 - status
+
+    async def _relay(self, signals: AsyncIterator[int], holding: asyncio.Task[int]) -> None:
+        async for self._signal in signals:
+            if not self._started:
+                holding.cancel()
+                return
+            shared = await (await self._witness).saw(self._signal)
+            self._order(keeper.GROUP_SIGNAL if shared else keeper.SIGNAL, self._signal)
+
+    async def _hold(self, lock: Lock | Semaphore) -> int:
+        asyncio.current_task().set_name(os.path.basename(self._command[0]))  # type: ignore[union-attr]
+        async with lock as lease:
+            self._started = True
+            with _terminal_restored_on_loss():
+                status, failure, overdue, leftovers = await self._supervise(lease)
+                lease.check()
+                if overdue:
+                    raise LockLost(lease.name, "it was not renewed in time")
+        if leftovers and not self._signal:
+            complain("the command left processes running, and they were ended")
+        if failure:
+            complain(f"cannot run {self._command[0]!r}: {os.strerror(failure)}")
+            return 127 if failure == errno.ENOENT else 126
+        return status
+
+    async def _supervise(self, lease: Lease) -> tuple[int, int, bool, bool]:
+        family, report = keeper.Family(), b""
+        self._channel, theirs = socket.socketpair()
+        with self._channel:
+            self._channel.setblocking(False)
+            process = self._start_keeper(theirs, lease.fence)
+            async with watching(self._signals) as witness:
+                self._witness.set_result(witness)
+                vouching = asyncio.create_task(self._vouch(lease))
+                with suppress(ConnectionError):
+                    loop = asyncio.get_running_loop()
+                    report = await loop.sock_recv(self._channel, keeper.REPORT.size)
+                vouching.cancel()
+        process.wait()
+        if not report:
+            family.kill()
+            complain("the process that watched over the command died, so the command was killed")
+            return -signal.SIGKILL, 0, False, False
+        return keeper.REPORT.unpack(report)
+
+    def _start_keeper(self, channel: socket.socket, fence: int) -> subprocess.Popen[bytes]:
+        # A key outlives the lease's deadline by ttl / 10. SIGTERM gets half of that.
+        settings = map(str, (channel.fileno(), self._ttl / 20, self._grace))
+        channel.set_inheritable(True)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, keeper.BLOCKED)
+        try:
+            # anyio would close the descriptors that the caller has passed on for the command.
+            return subprocess.Popen(
+                [sys.executable, "-I", "-S", keeper.__file__, *settings, *self._command],
+                env={**os.environ, "ASYNCLOCK_FENCE": str(fence)},
+                close_fds=False,
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            channel.close()
+
+    async def _vouch(self, lease: Lease) -> None:
+        """Keep the keeper told of the lease's deadline, and then of its loss."""
+        deadline = 0.0
+        try:
+            while True:
+                until = monotonic() + lease.remaining
+                lease.check()
+                self._order(keeper.TRUST, deadline := until)
+                with anyio.move_on_after(self._ttl / 30):
+                    await lease.wait_lost()
+        except LockLost as loss:
+            # Any other loss before the deadline means that the key is already gone.
+            still_ours = "revoked" in loss.reason or monotonic() >= deadline
+            self._order(keeper.END, self._grace if still_ours else 0)
+
+    def _order(self, kind: bytes, value: float) -> None:
+        with suppress(OSError):  # the keeper has finished
+            self._channel.send(keeper.ORDER.pack(kind, value))
+
+
+def _in_foreground() -> bool:
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False
+
+
+@contextmanager
+def _terminal_restored_on_loss() -> Iterator[None]:
+    """A program that we kill cannot turn the echo back on."""
+    modes = termios.tcgetattr(0) if _in_foreground() else None
+    try:
+        yield
+    except LockLost:
+        if modes and _in_foreground():
+            termios.tcsetattr(0, termios.TCSANOW, modes)
+        raise
