@@ -12,7 +12,7 @@ from ._terms import Terms
 
 def first_answer_by(started: float, now: float) -> float:
     """A first attempt gets a second whatever `wait` is, and a later one a fair chance."""
-    return max(started + 1, now + 0.25)
+    return started + 1 if now < started + 0.75 else now + 0.25
 
 
 class Backend(ABC):

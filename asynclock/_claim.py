@@ -335,7 +335,8 @@ class Claim(Hold):
             self.state, self.fence = HELD, fence
             if self._line is not None:
                 self._leave_line()
-            self._session.watchdog.schedule(self, min(self._renew_at, deadline))
+            if self.due > self._renew_at or self.due > deadline:
+                self._plan(now)
             self._changed()
         elif fence != self.fence:
             self.fence = fence
@@ -405,10 +406,12 @@ class Claim(Hold):
             session.claims[self.token] = self
             self._send(now)
         if not self.settled:
-            self._answer_by = min(self._answer_by, now + within)
+            if now + within < self._answer_by:
+                self._answer_by = now + within
             if not within:
                 self._settle(answered=False)
-            self._plan(now)
+            if self.due > self._answer_by:
+                self._plan(now)
 
     def hurry(self) -> None:
         """The store is closing, so stop retrying a release soon."""

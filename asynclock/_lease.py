@@ -158,9 +158,6 @@ class Lease:
     async def _exit(self, block: Block, error: BaseException | None) -> None:
         hold, ours = self._hold, False
         if block.open:
-            if not self._released and not self.remaining:
-                block.cancels = False
-                hold.lose()
             ours = block.close()
             self._blocks.remove(block)
             if block.entry is not None:
@@ -171,6 +168,8 @@ class Lease:
                     self._let_go()  # the garbage collector's way of closing allows no await
                 else:
                     await self._release()
+            elif not self._released and not self.remaining:
+                hold.lose()
         if hold.cause is None:
             return
         if error is None or (ours and isinstance(error, asyncio.CancelledError)):

@@ -132,8 +132,9 @@ class Store(Backend):
 
 def backend_of(redis: Client | Backend) -> Backend:
     """The store itself, or the default one of a client, which lives as long as its pool."""
-    if isinstance(redis, Backend):
-        return redis
-    attributes = vars(pool_of(redis))
-    store: Store = attributes.get("_asynclock") or attributes.setdefault("_asynclock", Store(redis))
+    store: Backend | None = getattr(getattr(redis, "connection_pool", redis), "_asynclock", None)
+    if store is None:
+        if isinstance(redis, Backend):
+            return redis
+        store = vars(pool_of(redis)).setdefault("_asynclock", Store(redis))
     return store

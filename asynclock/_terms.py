@@ -89,7 +89,7 @@ def terms_of(
         max_hold=cap,
         longest=max(life + grace, floor),
         wire=" ".join([mode, *map(str, milliseconds), "=" + quote(candidate)]).encode(),
-        patience=life / 4,
+        patience=min(max(life / 4, 0.05), 2.5),
         retry=min(life / 20, 0.25),
     )
 
