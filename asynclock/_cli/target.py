@@ -113,7 +113,7 @@ class Target:
         return RedisCluster(startup_nodes=nodes, ssl=secure, **seeds[0])
 
     def _sentinel(self) -> Sentinel:
-        sentinel = Sentinel([])  # type: ignore[no-untyped-call]
+        sentinel = Sentinel([])
         sentinel.sentinels = [_client(_parse("--sentinel", url)) for url in self.sentinels or ()]
         return sentinel
 
@@ -126,7 +126,7 @@ def _parse(option: str, url: str) -> dict[str, Any]:
     """The error quotes no part of the URL: in a malformed one, any part may be the password."""
     try:
         parts, settings = urlsplit(url), {**_CLIENT, **parse_url(url)}
-        ConnectionPool(**settings).make_connection()
+        ConnectionPool(**settings).make_connection()  # type: ignore[no-untyped-call]
         # redis-py takes a missing host as localhost, and a malformed database as 0.
         complete = "path" in settings or (parts.hostname and re.fullmatch(r"/?\d*", parts.path))
         if complete and "@" not in parts.query and not parts.fragment:
