@@ -1,0 +1,37 @@
+"""What the library leaves in logs and in a server's statistics."""
+
+import logging
+from time import monotonic
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def no_stray_errors(caplog):
+    """An exception in a callback or a background task is only logged, so look for it there."""
+    yield
+    records = caplog.get_records("call") + caplog.records
+    errors = [r for r in records if r.name == "asyncio" and r.levelno >= logging.ERROR]
+    assert not errors, logging.Formatter().format(errors[0])
+
+
+def warned(caplog, text=""):
+    """The library's warnings that contain this text."""
+    return [
+        record.getMessage()
+        for record in caplog.records
+        if record.name.startswith("asynclock")
+        and record.levelno == logging.WARNING
+        and text in record.getMessage()
+    ]
+
+
+def calls(admin, command="evalsha"):
+    """How often the server has run a command."""
+    return admin.info("commandstats").get(f"cmdstat_{command}", {}).get("calls", 0)
+
+
+def margin(lease, admin, key):
+    """By how long the lease's deadline precedes the key's expiry. A slow test only adds to it."""
+    deadline = monotonic() + lease.remaining
+    return admin.pttl(key) / 1000 + 0.002 + monotonic() - deadline
