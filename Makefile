@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Passed on to pytest, the benchmark or the demo: make test ARGS="-k otel"
+ARGS ?=
+
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint bench redis-server
+
+demo: $(VENV)/installed-demo
+	$(BIN)/python docs/examples/flash_sale.py $(ARGS)
+
+test: $(VENV)/installed-dev redis-server
+	$(BIN)/python -m pytest -n 4 $(ARGS)
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy --strict asynclock
+
+bench: $(VENV)/installed-bench redis-server
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Not bin/python: a venv whose creation failed halfway has that, but no pip.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("asynclock needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	@touch $@
+
+redis-server:
+	@if command -v redis-server >/dev/null; then :; \
+	elif command -v apt-get >/dev/null; then \
+		echo "redis-server is missing: installing it with apt-get, which may also start it as a service."; \
+		if [ "$$(id -u)" = 0 ]; then sudo=; else sudo=sudo; fi; \
+		$$sudo apt-get update -qq && \
+		$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq redis-server; \
+	elif command -v brew >/dev/null; then \
+		echo "redis-server is missing: installing it with Homebrew."; \
+		brew install redis; \
+	else \
+		echo "redis-server is missing, and there is no apt-get or brew: put it on PATH." >&2; \
+		exit 1; \
+	fi
