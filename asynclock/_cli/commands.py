@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Coroutine
 from functools import wraps
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 from rich.console import Group
@@ -29,6 +29,7 @@ _STATUSES: dict[type[Exception], int] = {
     TypeError: 2,
 }
 _UNEXPECTED = 70
+_ANY_TTL = 0.1  # for a lock that is never taken; no --restart-grace is too short for it
 
 Name = Annotated[str, Argument(metavar="NAME", help="The lock's name.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -118,29 +119,29 @@ async def ls(
     pattern: Annotated[str, Argument(metavar="PATTERN", help="A Redis glob.")] = "*",
     watch: Annotated[bool, Option("--watch", help="Refresh every second, until Ctrl-C.")] = False,
     as_json: Json = False,
-) -> None:
+) -> int:
     """List the locks that are held."""
     store, screen = target.store(), console()
     if watch and screen.is_terminal and not as_json:
-        return await _watch(store, pattern)
+        await _watch(store, pattern)
     while True:
         try:
             snapshots = [snapshot async for snapshot in store.locks(pattern)]
         except LockUnavailable as error:
+            complain(f"cannot list locks: {error.reason}")
             if not watch:
-                raise
-            complain(error)
+                return _STATUSES[LockUnavailable]
         else:
             if as_json:
                 print_json([views.as_json(snapshot) for snapshot in snapshots])
             else:
                 screen.print(views.listing(snapshots))
-        if not watch:
-            return None
+            if not watch:
+                return 0
         await asyncio.sleep(1)
 
 
-async def _watch(store: Store | Quorum, pattern: str) -> None:
+async def _watch(store: Store | Quorum, pattern: str) -> NoReturn:
     heading = plain(f"Locks that match {pattern}, every second. Ctrl-C ends.", "dim")
     with Live(heading, console=console(), auto_refresh=False, screen=True) as live:
         while True:
@@ -155,7 +156,7 @@ async def _watch(store: Store | Quorum, pattern: str) -> None:
 @command
 async def show(target: Target, name: Name, as_json: Json = False) -> None:
     """Show who holds a lock and who waits for it."""
-    snapshot = await Lock(target.store(), name, ttl=0.1).inspect()
+    snapshot = await Lock(target.store(), name, ttl=_ANY_TTL).inspect()
     if as_json:
         print_json(views.as_json(snapshot))
     else:
@@ -169,7 +170,7 @@ async def revoke(target: Target, name: Name, as_json: Json = False) -> int:
     The next waiter enters once they have stopped or their leases have run out. Exits with 1 if
     there was nothing to revoke.
     """
-    lock = Lock(target.store(), name, ttl=0.1)
+    lock = Lock(target.store(), name, ttl=_ANY_TTL)
     snapshot = await lock.inspect()
     revoked = await lock.revoke()
     if as_json:

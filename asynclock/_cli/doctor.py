@@ -101,7 +101,7 @@ async def _examine(client: Redis, target: Target, name: str) -> AsyncIterator[Fi
 def _unreachable(error: Exception) -> Finding:
     # Cut off what may hold a password: the arguments of an unknown AUTH, or a client's repr.
     cause = re.split(r", with args beginning with| : <", str(error))[0]
-    return Finding("connection", FAIL, explain(cause), "check the address, password and TLS")
+    return Finding("connection", FAIL, explain(cause), "check the URL and the topology options")
 
 
 async def _round_trip(client: Redis) -> Finding:
