@@ -75,7 +75,7 @@ async def test_a_holder_excludes_a_set_nx_client(site, contest):
 
 async def test_a_set_nx_client_excludes_us_until_it_deletes_its_key(site, contest):
     store, owners = site.store(prefix=""), site.owners(site.name)
-    assert all([admin.set(site.name, "theirs", nx=True, px=600_000) for admin in owners])
+    assert all(admin.set(site.name, "theirs", nx=True, px=600_000) for admin in owners)
     visitor = Visitor(contest.subject(store))
     with pytest.raises(LockTimeout):
         await contest.subject(store, wait=0.05).acquire()

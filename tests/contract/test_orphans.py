@@ -61,6 +61,10 @@ async def test_the_end_of_asyncio_run_releases_what_is_held_and_awaited(site, co
         await contest.view.inspect()
         return asyncio.get_running_loop(), holder, waiter, unguarded
 
-    loop, *_ = await soon(asyncio.to_thread(asyncio.run, main()))
+    def run(kind_of_loop):
+        with asyncio.Runner(loop_factory=kind_of_loop) as runner:
+            return runner.run(main())
+
+    loop, *_ = await soon(asyncio.to_thread(run, type(asyncio.get_running_loop())))
     assert not asyncio.all_tasks(loop)
     await site.emptied()

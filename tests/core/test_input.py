@@ -1,0 +1,144 @@
+"""Bad input, odd names, and keys that are not locks."""
+
+from datetime import timedelta
+from math import inf, nan
+
+import pytest
+import redis as synchronous
+from redis.asyncio import Redis
+
+from asynclock import Election, Lock, MultiLock, RWLock, Semaphore, Store
+from tests.support.actors import LONG, line_up
+
+MAKERS = {
+    "lock": Lock,
+    "semaphore": lambda redis, name, **options: Semaphore(redis, name, 2, **options),
+    "rwlock": RWLock,
+    "multi": lambda redis, name, **options: MultiLock(redis, ["fine", name], **options),
+    "election": Election,
+}
+ODD_NAMES = [
+    *("{", "}", "{}", "a}b", "a{b}c", "{a}", "a", "a:queue", "{a}:queue", "q:a", "fence", "wake:a"),
+    *(" ", "a b", "a\r\nb", "*", "[a]", "\\", "%s", "%20", "'; --", "订单", "🔒", "\udcff"),
+    *("x" * 1024, "é" * 512),
+]
+
+
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+@pytest.mark.parametrize(
+    ("name", "error", "message"),
+    [
+        ("", ValueError, "empty"),
+        (None, TypeError, "must be a str"),
+        (42, TypeError, "must be a str"),
+        (b"order", TypeError, "must be a str"),
+        ("a\0b", ValueError, "NUL"),
+        pytest.param("x" * 1025, ValueError, "1024 bytes", id="long"),
+        pytest.param("é" * 513, ValueError, "1024 bytes", id="long in bytes"),
+    ],
+)
+def test_a_bad_name_is_refused_when_the_lock_is_built(make, name, error, message):
+    with pytest.raises(error, match=message):
+        make(Redis(), name)
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "error"),
+    [
+        *(("ttl", value, ValueError) for value in (nan, inf, 0.099, 0, -1, timedelta(0))),
+        *(("ttl", value, TypeError) for value in (None, "10", True, [10])),
+        *(("wait", value, ValueError) for value in (-0.001, nan, timedelta(seconds=-1))),
+        *(("max_hold", value, ValueError) for value in (0, -1, nan)),
+        *(("min_hold", value, ValueError) for value in (-1, nan, inf)),
+        ("wait", "1", TypeError),
+        ("timeout", 10, TypeError),
+    ],
+)
+def test_a_bad_option_is_refused_by_its_name(option, value, error):
+    with pytest.raises(error, match=option):
+        Lock(Redis(), "name", **{option: value})
+
+
+def test_options_are_keyword_only():
+    with pytest.raises(TypeError, match="positional"):
+        Lock(Redis(), "name", 10)
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "error"),
+    [
+        ("prefix", b"p", TypeError),
+        ("prefix", "a\0", ValueError),
+        ("prefix", "{a", ValueError),
+        ("replicas", -1, ValueError),
+        ("replicas", 1.5, TypeError),
+    ],
+)
+def test_a_bad_store_option_is_refused_by_its_name(option, value, error):
+    with pytest.raises(error, match=option):
+        Store(Redis(), **{option: value})
+
+
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+def test_a_synchronous_client_is_refused(make):
+    with pytest.raises(TypeError, match="synchronous"):
+        make(synchronous.Redis(), "name")
+
+
+def test_a_url_in_place_of_a_client_is_refused_without_repeating_it():
+    with pytest.raises(TypeError, match="from_url") as caught:
+        Lock("redis://:s3cret@localhost", "name")
+    assert "s3cret" not in str(caught.value)
+
+
+def test_plain_with_is_refused():
+    with pytest.raises(TypeError, match="async with"), Lock(Redis(), "name"):
+        pytest.fail("ran without the lock")
+
+
+def test_building_needs_no_loop_and_makes_no_connection(proxy):
+    for make in MAKERS.values():
+        make(proxy.client(), "name")
+    assert proxy.accepted == 0
+
+
+async def test_ttl_may_be_a_timedelta(server, key, lock):
+    async with lock(ttl=timedelta(minutes=2)):
+        assert 100 < server.admin.ttl(key) <= 120
+
+
+async def test_odd_names_work_side_by_side_and_share_no_key(redis):
+    store = Store(redis)
+    locks = [Lock(store, name, ttl=LONG) for name in ODD_NAMES]
+    holders, waiters = [], []
+    for lock in locks:
+        holders.append(await Lock(store, lock.name, ttl=LONG, wait=0).acquire())
+        waiters += await line_up(lock)
+    assert [snapshot.name async for snapshot in store.locks()] == sorted(ODD_NAMES)
+    for holder, waiter in zip(holders, waiters, strict=True):
+        assert not waiter.entered
+        await holder.release()
+        await waiter.leave()
+    assert all(key.endswith(b"\0fence") for key in await redis.keys())
+
+
+async def test_prefixes_keep_equal_names_apart(server, redis):
+    async with Lock(Store(redis, prefix="a:"), "x"), Lock(Store(redis, prefix="{b}"), "x", wait=0):
+        assert server.admin.exists("a:x", "{b}x") == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "command"),
+    [("list", "RPUSH"), ("set", "SADD"), ("hash", "HSET"), ("zset", "ZADD")],
+)
+async def test_a_key_of_another_type_is_named_and_left_untouched(
+    server, redis, name, key, lock, kind, command
+):
+    server.admin.execute_command(command, key, 1, 2)
+    before = await redis.dump(key)
+    semaphore = Semaphore(redis, name, 2)
+    for request in (lock().acquire, lock().locked, lock().revoke, semaphore.acquire):
+        with pytest.raises(ValueError, match=rf"another type \({kind}\)"):
+            await request()
+    assert (await redis.dump(key), server.admin.ttl(key)) == (before, -1)
+    assert server.admin.keys() == [key]
