@@ -5,7 +5,7 @@ from datetime import timedelta
 from functools import lru_cache
 from math import ceil, inf
 from numbers import Real
-from typing import TypedDict
+from typing import Any, TypedDict
 from urllib.parse import quote
 
 Seconds = float | timedelta
@@ -66,8 +66,16 @@ def seconds(option: str, value: Seconds, least: float = 0) -> float:
     return float(value)
 
 
+def terms_of(*options: Any) -> Terms:
+    try:
+        return _terms_of(*options)
+    except TypeError:
+        pass  # the cache rejects an unhashable value before we can say which option it is
+    return _terms_of.__wrapped__(*options)
+
+
 @lru_cache(256, typed=True)
-def terms_of(
+def _terms_of(
     mode: str,
     candidate: str,
     ttl: Seconds,

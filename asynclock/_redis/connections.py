@@ -1,8 +1,8 @@
 """Connections of our own, made with the address and credentials of the user's client."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -76,11 +76,19 @@ async def hang_up(connection: AbstractConnection) -> None:
             writer.transport.abort()
 
 
-@asynccontextmanager
-async def dialed(dial: Dialer) -> AsyncIterator[AbstractConnection]:
-    connection = dial()
-    try:
-        await connect(connection)
-        yield connection
-    finally:
-        await hang_up(connection)
+class Dialed:
+    """A connection for one block. Not a generator, which a closing loop would end under us."""
+
+    def __init__(self, dial: Dialer) -> None:
+        self._connection = dial()
+
+    async def __aenter__(self) -> AbstractConnection:
+        try:
+            await connect(self._connection)
+        except BaseException:
+            await hang_up(self._connection)
+            raise
+        return self._connection
+
+    async def __aexit__(self, *_: object) -> None:
+        await hang_up(self._connection)

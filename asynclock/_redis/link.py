@@ -1,6 +1,7 @@
 """A store's two connections to one primary: one for commands and one for pushes."""
 
 import asyncio
+from contextlib import suppress
 from contextvars import Context
 from math import inf
 from time import monotonic
@@ -9,8 +10,9 @@ from typing import Any, Protocol
 from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 
-from .connections import ask_if_allowed, connect, hang_up, read_info
+from .connections import Dialed, hang_up
 from .failures import READY, Again, Broken, connect_failure, describe, is_deposed
+from .handshake import Greeting, greet, roll_call
 from .keys import channel_of
 from .primaries import Location, Primary
 from .replication import Replication
@@ -20,6 +22,7 @@ from .wire import Callback, Wire
 
 IDLE_AFTER = 5.0
 _UNANSWERED_PINGS = 3
+_ROLL_CALL_EVERY = 3.0
 
 
 class Tenant(Protocol):
@@ -56,7 +59,7 @@ class Link:
         self._unloaded: set[Script] = set()
         self._reloading = False
         self._pings = 0
-        self._confirmed_at = monotonic()
+        self._audited_at = monotonic()
         self._used = True
         self._idle_timer: asyncio.TimerHandle | None = None
         tenant.tasks.start(self._run, "link")
@@ -122,7 +125,7 @@ class Link:
         allowed = max(min(self._patience, 1), server.dial_time)
         try:
             await self._hang_up_connections()  # of an attempt that a stray cancel cut short
-            online, sees_info = await self._connect(allowed)
+            online, sees_info, self._unloaded = await self._connect(allowed)
         except Exception as error:
             if isinstance(error, TimeoutError):
                 server.dial_time = min(max(server.dial_time, allowed / 2) * 1.5, 5)
@@ -142,48 +145,17 @@ class Link:
         for callback in parked:
             callback(READY)
 
-    async def _connect(self, allowed: float) -> tuple[int, bool]:
+    async def _connect(self, allowed: float) -> Greeting:
+        server = self.server
         location = self._location = await self._primary.locate(allowed)
         commands, pushes = self._connections = [location.dial(), location.dial()]
         async with asyncio.timeout(allowed):
-            prepared, subscribed = await asyncio.gather(
-                self._prepare(commands), self._subscribe(pushes), return_exceptions=True
-            )
-        if isinstance(prepared, BaseException):
-            raise prepared
-        if isinstance(subscribed, BaseException):
-            raise subscribed
-        expected = max(location.replicas, self.server.replicas)
-        if prepared[0] < expected and self.server.settings.replicas is None:
+            greeting, subscribed = await greet(commands, pushes, self._channel, server, location)
+        self.client = self._tenant.id if subscribed else b"-"
+        expected = max(location.replicas, server.replicas)
+        if greeting.replicas < expected and server.settings.replicas is None:
             await self._primary.confirm(location, allowed)
-        return prepared
-
-    async def _prepare(self, connection: AbstractConnection) -> tuple[int, bool]:
-        """Returns the number of replicas, and whether we may use INFO."""
-        server = self.server
-        await connect(connection)
-        loads = [(b"SCRIPT", b"LOAD", script.source) for script in PRELOADED]
-        await connection.send_packed_command(connection.pack_commands(loads))
-        for script in PRELOADED:
-            try:
-                await connection.read_response()
-            except exceptions.ResponseError:
-                self._unloaded.add(script)
-        if (reply := await ask_if_allowed(connection, "INFO")) is not None:
-            info = read_info(reply)
-            server.admit(info)
-            return server.count_replicas(info), True
-        server.admit_unseen(await ask_if_allowed(connection, "CLIENT", "ID"))
-        # Every online replica has all that this connection wrote, which is nothing.
-        online = await ask_if_allowed(connection, "WAIT", 0, 1) or 0
-        answering, server.answering = server.answering, None
-        return online if answering is None else min(online, answering), False
-
-    async def _subscribe(self, connection: AbstractConnection) -> None:
-        await connect(connection)
-        if await ask_if_allowed(connection, "SUBSCRIBE", self._channel) is None:
-            self.client = b"-"
-            await hang_up(connection)
+        return greeting
 
     async def _listen(self) -> None:
         self._enlist()
@@ -197,21 +169,29 @@ class Link:
                 self._tenant.on_push(self, reply[2])
 
     def _check_up(self) -> None:
+        """Follows each recount, and starts what cannot be done on our own connections."""
         self._ping()
-        unwitnessed = self._location.replicas and not self.replication.needed
-        if unwitnessed and self.server.settings.replicas is None and not self.closed:
-            if monotonic() > self._confirmed_at + self._primary.confirm_every:
-                self._confirmed_at = inf
-                self._tenant.tasks.start(self._confirm, "confirmation")
+        if self.closed or self.server.settings.replicas is not None:
+            return
+        interval = inf if self.replication.sees_info else _ROLL_CALL_EVERY
+        if self._location.replicas and not self.replication.needed:
+            interval = min(interval, self._primary.confirm_every)
+        if monotonic() > self._audited_at + interval:
+            self._audited_at = inf
+            self._tenant.tasks.start(self._audit, "audit")
 
-    async def _confirm(self) -> None:
+    async def _audit(self) -> None:
         self._enlist()
-        try:
-            if not self.closed:
+        if not (self.closed or self.replication.sees_info):
+            with suppress(exceptions.RedisError, OSError):
+                async with asyncio.timeout(1), Dialed(self._location.dial) as connection:
+                    self.replication.count_at_least(await roll_call(connection))
+        if not (self.closed or self.replication.needed) and self._primary.confirm_every < inf:
+            try:
                 await self._primary.confirm(self._location, 1)
-        except Exception as error:
-            self.close(Broken(describe(error)))
-        self._confirmed_at = monotonic()
+            except Exception as error:
+                self.close(Broken(describe(error)))
+        self._audited_at = monotonic()
 
     def _ping(self) -> None:
         """Subscribing again is a ping that every subscriber is allowed."""

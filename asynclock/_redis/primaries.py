@@ -9,7 +9,7 @@ from redis import exceptions
 from redis.asyncio.connection import AbstractConnection, Connection, SSLConnection
 from redis.asyncio.sentinel import SentinelConnectionPool
 
-from .connections import Dialer, ask, dialed, dialer
+from .connections import Dialed, Dialer, ask, dialer
 from .failures import Refused, Unreachable, connect_failure
 from .server import Server
 
@@ -62,7 +62,7 @@ async def survey(
     async def ask_one(position: int, dial: Dialer) -> None:
         nonlocal failure
         try:
-            async with dialed(dial) as connection:
+            async with Dialed(dial) as connection:
                 answers[position] = await question(connection)
         except (exceptions.RedisError, OSError, Refused) as error:
             failure = error

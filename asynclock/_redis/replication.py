@@ -27,7 +27,7 @@ class Replication:
     ) -> None:
         self._wire = wire
         self._server = server
-        self._sees_info = sees_info
+        self.sees_info = sees_info
         self._fail = fail
         self._fixed = server.settings.replicas is not None
         self._covered: list[Callback] = []
@@ -45,6 +45,10 @@ class Replication:
     def recent_failure(self, now: float) -> Exception | None:
         return self._failure if now < self._waited_at + 2 * _LONGEST_WAIT else None
 
+    def count_at_least(self, online: int) -> None:
+        if not self._fixed:
+            self.needed = self._server.replicas = max(self.needed, online)
+
     def recount(self, patience: float, then: Callable[[], None]) -> None:
         asked_at = monotonic()
         self.recount_at = inf
@@ -54,15 +58,14 @@ class Replication:
                 info = read_info(reply)
                 if info.get("role") == "slave":
                     return self._fail(Broken("Redis has become a replica"))
-                reply = self._server.count_replicas(info)
-                if reply < self.needed and not self._fixed:
+                online = self._server.count_replicas(info)
+                if online < self.needed and not self._fixed:
                     return self._fail(Broken("Redis has lost a replica, or is no longer primary"))
-            if isinstance(reply, int) and not self._fixed:
-                self.needed = self._server.replicas = max(self.needed, reply)
+                self.count_at_least(online)
             self._counted_at, self.recount_at = asked_at, asked_at + _RECOUNT_AFTER
             then()
 
-        command = (b"INFO", b"replication") if self._sees_info else (b"WAIT", 0, 1)
+        command = (b"INFO", b"replication") if self.sees_info else (b"TIME",)
         self._wire.send(command, counted, patience)
 
     def confirm(self, callback: Callback, patience: float) -> None:
@@ -88,8 +91,7 @@ class Replication:
             callback(failure)
         if failure is None:
             self._short_since = inf
-        elif isinstance(reply, int) and not (self._sees_info or self._fixed):
+        elif isinstance(reply, int) and not (self.sees_info or self._fixed):
             self._short_since = min(self._short_since, monotonic())
             if monotonic() > self._short_since + SILENT_AFTER:
-                self._server.answering = reply
                 self._fail(Broken("a replica has fallen silent, or Redis is no longer primary"))

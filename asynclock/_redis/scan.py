@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import AsyncExitStack, suppress
 
-from .connections import ask, dialed
+from .connections import Dialed, ask
 from .keys import scan_pattern
 from .router import Router
 
@@ -16,7 +16,7 @@ async def scan_names(router: Router, prefix: bytes, pattern: str, timeout: float
         location = await primary.locate(timeout)
         async with AsyncExitStack() as stack:
             async with asyncio.timeout(timeout):
-                connection = await stack.enter_async_context(dialed(location.dial))
+                connection = await stack.enter_async_context(Dialed(location.dial))
             cursor = None
             while cursor != b"0":
                 async with asyncio.timeout(timeout):

@@ -27,12 +27,12 @@ class Server:
         self.run_id: str | None = None
         self.started = -inf  # no earlier than the last start that we must wait out
         self.replicas = 0  # how many the last connection counted
-        self.answering: int | None = None  # without INFO: how many did, when the rest fell silent
         self.dial_time = 1.0  # what to allow for connecting, at least
-        self._client_id = 0
+        self._run_ids: dict[object, str] = {}  # by address: a failover is no restart
+        self._client_ids: dict[object, int] = {}
         self._unsynced_since: dict[object, float] = {}
 
-    def admit(self, info: dict[str, Any]) -> None:
+    def admit(self, info: dict[str, Any], address: object) -> None:
         """Check the INFO of a new connection."""
         if info.get("role") == "slave":
             raise Unreachable("this Redis is a replica, and locks need the primary")
@@ -43,22 +43,22 @@ class Server:
                 " to noeviction, or accept the risk with Store(redis, allow_eviction=True)"
             )
         run_id = str(info.get("run_id"))
-        if self.settings.restart_grace is not None or self.run_id not in (None, run_id):
+        restarted = self._run_ids.get(address, run_id) != run_id
+        if restarted or (self.settings.restart_grace is not None and run_id != self.run_id):
             # Redis subtracts two times that are each cut to whole seconds.
             fraction = info.get("server_time_usec", 0) % 1_000_000 / 1e6
             uptime = max(info.get("uptime_in_seconds", 0) - 1 + fraction, 0)
-            if run_id != self.run_id:
-                self.started = max(self.started, monotonic() - uptime)
-        self.run_id = run_id
+            self.started = max(self.started, monotonic() - uptime)
+        self.run_id = self._run_ids[address] = run_id
 
-    def admit_unseen(self, client_id: int | None) -> None:
+    def admit_unseen(self, client_id: int | None, address: object) -> None:
         """Without INFO, the one sign of a restart is that client ids begin again."""
         if self.settings.restart_grace is not None:
             raise Refused("restart_grace needs the server's uptime: allow this user INFO")
         if client_id is not None:
-            if client_id <= self._client_id:
+            if client_id <= self._client_ids.get(address, 0):
                 self.started = monotonic()
-            self._client_id = client_id
+            self._client_ids[address] = client_id
 
     def count_replicas(self, info: dict[str, Any]) -> int:
         """How many replicas are online and not silent."""

@@ -67,6 +67,8 @@ local function admit_waiters(caller)
     else
       if is_connected[claim.client] == nil then
         is_connected[claim.client] = connected(claim.client)
+        -- In a Cluster it may still be listening on the node that had this slot before.
+        if not is_connected[claim.client] then push(claim.client, 'look ' .. lock_key) end
       end
       if not is_connected[claim.client] then
         position = position + 1
