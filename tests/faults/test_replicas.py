@@ -38,11 +38,19 @@ async def keeps_asking_the_replicas(server, task):
     assert not task.done()
 
 
-async def test_a_grant_needs_every_online_replica(server, stream, user, name):
+async def test_a_grant_needs_every_online_replica(server, stream, name):
     server.add_replica()
     stream.hold_replies()
     with pytest.raises(LockUnavailable, match="1 of 2 replicas"):
-        await Lock(server.client(**user), name, wait=0).acquire()
+        await Lock(server.client(), name, wait=0).acquire()
+
+
+async def test_replicas_are_counted_without_info(server, stream, name):
+    lock = Lock(server.client(**APP), name, wait=0)
+    await cycle(lock)
+    stream.hold_replies()
+    with pytest.raises(LockUnavailable, match="0 of 1 replicas"):
+        await lock.acquire()
 
 
 async def test_an_unacknowledged_grant_is_withdrawn(server, stream, name):
