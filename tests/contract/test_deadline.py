@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import ExitStack, suppress
+from statistics import median
 from time import monotonic
 
 import pytest
@@ -11,10 +12,11 @@ from tests.support.actors import LONG, Visitor, cycle, interrupted, soon
 from tests.support.observing import margin
 
 
-async def test_the_deadline_precedes_the_expiry_by_a_tenth_of_the_ttl(contest):
+async def test_the_deadline_precedes_the_expiry_by_a_tenth_of_the_ttl(site, contest):
     async with contest.subject() as lease:
-        margins = [margin(lease, *place) for place in await contest.stored(lease)]
-        assert min(margins) >= LONG / 10 - 0.001
+        for _, key in await contest.stored(lease):
+            # A Quorum's lease stands on the majority.
+            assert median(margin(lease, admin, key) for admin in site.owners(key)) >= LONG / 10
         assert lease.remaining > LONG / 2
 
 
