@@ -97,6 +97,8 @@ async def test_a_stored_alarm_is_brought_forward(server, redis, old_process):
     lock = Lock(redis, "order:42")
     holder = await lock.acquire()
     waiter = await join_queue(lock)
+    server.admin.zadd(QUEUE, {"old.1": 2})
+    server.admin.hset(WAITERS, "old.1", record("old.1", "waiting", 0, "exclusive"))
     server.admin.zadd(ALARMS, {"old": FUTURE})
     await holder.release()
     await waiter

@@ -177,14 +177,20 @@ async def test_the_remaining_replica_is_still_demanded(server, stream, name):
 
 
 async def test_a_replica_added_later_is_demanded(server, proxy, user, name):
-    client = server.client(**user)
-    lease = await Lock(client, name, ttl=3).acquire()
+    lock = Lock(server.client(**user), name, wait=0)
+    await cycle(lock)
     await asyncio.to_thread(server.add_replica, via=proxy)
-    for _ in range(2):  # the count is refreshed along with a request
-        await renewed(3, lease)
+
+    async def a_grant_waits():  # the count is refreshed now and then, while requests flow
+        server.admin.config_resetstat()
+        for _ in range(5):
+            await cycle(lock)
+        return calls(server, "wait") >= 5
+
+    await eventually(a_grant_waits)
     proxy.hold_replies()
     with pytest.raises(LockUnavailable, match="0 of 1 replicas"):
-        await Lock(client, "another", wait=0).acquire()
+        await lock.acquire()
 
 
 async def test_a_holder_leaves_a_deposed_primary_for_the_one_at_its_address(
