@@ -5,6 +5,7 @@ import os
 import re
 import select
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -100,6 +101,12 @@ class Terminal:
         os.close(theirs)
         self._unread = ""
         self.expect("ready> ")
+        cli.callback(self._kill_foreground)
+
+    def _kill_foreground(self):
+        with suppress(OSError):
+            if group := os.tcgetpgrp(self.fd):
+                os.killpg(group, signal.SIGKILL)
 
     def type(self, keys):
         os.write(self.fd, keys.encode())
