@@ -105,9 +105,11 @@ class Rig:
         return [name for name in NAMES if self.group.primary(key_of(name)) is server]
 
     def finish(self):
-        """Stop the workers, and record what the resource ended up with."""
+        """Stop the workers, keep the servers' logs, and record what the resource ended up with."""
         for index in list(self.workers):
             self.kill(index)
+        for server in (*self.group.servers, *getattr(self.group, "sentinels", ())):
+            self.path.with_suffix(f".{server.port}.log").write_text(server.log)
         totals = {name: int(self.resource.admin.hget(name, "value") or 0) for name in NAMES}
         self.journal.record("totals", **totals)
         return self.journal.history()

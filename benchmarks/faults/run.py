@@ -40,10 +40,11 @@ def schedule(topology, seed, count, only=()):
 
 
 def run(topology, seed, faults, directory, peer="asynclock"):
-    """Inject the named faults in turn. The history and the workers' log go to `directory`."""
+    """Inject the named faults in turn. The history and the logs go to `directory`."""
     with Rig(topology, peer, seed, directory / f"{topology}-{seed}.jsonl") as rig:
+        name = "start-up"
         try:
-            going = watch_recovery(rig, "start-up", time.monotonic())
+            going = watch_recovery(rig, name, time.monotonic())
             for index, name in enumerate(faults):
                 if not going:
                     break
@@ -53,7 +54,7 @@ def run(topology, seed, faults, directory, peer="asynclock"):
                 rig.group.settle(timeout=90)
                 going = watch_recovery(rig, name, start)
         except Exception:
-            rig.journal.error(f"the run could not go on: {traceback.format_exc()}")
+            rig.journal.error(f"the run broke down in {name}: {traceback.format_exc()}")
         history = rig.finish()
     found = [(each, known_hole(each, history.windows)) for each in violations(history)]
     unexcused = [violation for violation, hole in found if not hole]

@@ -1,5 +1,6 @@
 """What a fault works with, and the register of faults."""
 
+import signal
 import time
 
 from tests.support.topologies import role
@@ -38,6 +39,8 @@ class Scene:
         self.names = rig.names_on(self.primary)
         self.holder = rig.holder(self.name)
         self.waiter = (self.holder + random.randrange(1, WORKERS)) % WORKERS
+        if random.random() < 0.5:
+            rig.workers[self.holder].process.send_signal(signal.SIGUSR2)
 
     def linger(self):
         """Let the fault last for less than a lease, about one, or well over one."""

@@ -222,6 +222,7 @@ def promote_uncounted_replica(scene):
         promotion()
         scene.reconnect(scene.waiter)
     admin.execute_command("ACL", "SETUSER", "default", "+@all")
+    admin.config_rewrite()  # Sentinel saved the configuration while it had the ban in it
 
 
 @fault(("cluster",))

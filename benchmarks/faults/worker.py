@@ -56,12 +56,18 @@ class Worker:
         self.store = connect(**orders["connect"], peer=orders["peer"])
         self.serials = itertools.count()
         self.writes = set()
+        self.stay_until = 0
 
     async def run(self, workloads):
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGUSR1, setattr, self.resource, "stop_at_write", True)
+        loop.add_signal_handler(signal.SIGUSR2, self.stay)
         loop.set_exception_handler(lambda _, context: self.journal.error(repr(context)))
         await asyncio.gather(*map(self.repeat, workloads))
+
+    def stay(self):
+        """Remain in every block for long enough that the coming fault meets its renewals."""
+        self.stay_until = time.monotonic() + 2.5 * TTL
 
     async def repeat(self, workload):
         while True:
@@ -112,9 +118,10 @@ class Worker:
         try:
             if exclusive:
                 value = await self.peer.FencedValue(self.resource, name).get(lease)
-            while (now := time.monotonic()) < done:
-                if (renewed := now + lease.remaining) > deadline + 0.01:
-                    self.journal.record("change", id=id, deadline=(deadline := renewed))
+            while (now := time.monotonic()) < (done := max(done, self.stay_until)):
+                if (remaining := lease.remaining) and now + remaining > deadline + 0.01:
+                    deadline = now + remaining
+                    self.journal.record("change", id=id, deadline=deadline)
                 await asyncio.sleep(min(done - now, 0.1))
             if exclusive:
                 write = self.write(id, lease, name, int(value or 0) + 1)
