@@ -164,7 +164,7 @@ async def test_a_server_that_grants_as_the_quorum_is_lost_is_not_renewed(servers
     proxies[2].release()
     await asked
     late.admin.client_unpause()
-    time.sleep(lease.remaining + 0.01)  # noqa: ASYNC251
+    time.sleep(lease.remaining + 0.01)
     await lease.wait_lost()
     await eventually(lambda: not late.admin.exists(key_of(name)), timeout=2 * ttl)
 
