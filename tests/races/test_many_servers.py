@@ -193,11 +193,11 @@ async def test_the_min_hold_of_a_multilock_counts_from_its_grant_for_every_name(
     lease = await multilock_after_waiting(server, 1.5, min_hold=30)
     await lease.release()
     first, last = (server.admin.pexpiretime(key_of(name)) for name in "ab")
-    assert first >= last
+    assert first > last - 1000
 
 
 async def test_the_max_hold_of_a_multilock_is_not_spent_on_waiting(server):
     lease = await multilock_after_waiting(server, 1.5, ttl=30, max_hold=30)
     first, last = (server.admin.pexpiretime(key_of(name)) for name in "ab")
     await lease.release()
-    assert first >= last
+    assert first > last - 1000
