@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Hashable
 from math import inf
+from time import monotonic
 from typing import Self
 
 from ._hold import Hold
@@ -13,6 +14,12 @@ from ._terms import Terms
 def first_answer_by(started: float, now: float) -> float:
     """A first attempt gets a second whatever `wait` is, and a later one a fair chance."""
     return started + 1 if now < started + 0.75 else now + 0.25
+
+
+def step_ends(started: float, terms: Terms) -> float:
+    """By when a round trip that is one step of an acquisition must be answered."""
+    now = monotonic()
+    return max(first_answer_by(started, now), min(started + terms.wait, now + terms.patience))
 
 
 class Backend(ABC):

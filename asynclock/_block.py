@@ -52,6 +52,10 @@ class Block:
             guards[self.task] = Guard(self.task)
         guards[self.task].add(self, message)
 
+    def only_guard_cancelled(self) -> bool:
+        guard = guards.get(self.task)
+        return guard is not None and 0 < self.task.cancelling() - self._cancels_before <= guard.sent
+
     def close(self) -> bool:
         """Returns whether a CancelledError that reaches this exit is ours alone."""
         self.open = False

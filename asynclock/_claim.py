@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from ._session import Session
 
 LONG_WAIT = 60.0
-_POLL = 0.05
 _WITHDRAWAL = 0.5
 _HASTY_RETRIES = 2
+_ENDED, _OFFERED = 0, -2  # replies of acquire.lua
 _GONE = "its key is gone or has another owner"
 
 
@@ -37,13 +37,15 @@ class Claim(Hold):
     __slots__ = (
         "_adopting", "_again", "_answer_by", "_asked", "_busy", "_capped", "_deadline",
         "_unanswered_since", "_failures", "_line", "_offer", "_renew_at", "_report_at",
-        "_resent", "_sent", "_serial", "_session", "_stored", "_task_name", "_until", "_used",
-        "due", "keys", "link", "name", "terms", "token",
+        "_resent", "_sent", "_serial", "_session", "_stored", "_stray_looks", "_task_name",
+        "_trusted_was", "_until", "_used", "due", "keys", "link", "name", "terms", "token",
     )  # fmt: skip
 
     _offer: tuple[int, int]  # the fence and life that the replicas have yet to confirm
     _used: bool
     _resent: bool
+    _stray_looks: int
+    _trusted_was: float
 
     def __init__(
         self,
@@ -94,7 +96,7 @@ class Claim(Hold):
             callback = self._on_acquire
         else:
             callback = self._on_extend if state is HELD else self._on_release
-        self._busy = True
+        self._busy, self._again = True, False
         if self._unanswered_since == inf:
             self._unanswered_since = now
         link = self._session.router.route(keys[0], callback, terms.patience, asked)
@@ -103,11 +105,11 @@ class Claim(Hold):
         arguments: tuple[Any, ...]
         if state is WAITING:
             server = link.server
-            trusted_from = server.started + (server.settings.restart_grace or terms.ttl)
+            trusted_from = server.started + (server.settings.restart_grace or terms.full_ttl)
             if now < trusted_from:
                 return callback(Restarted())
             self._serial += 1
-            self._again, self._stored = False, True
+            self._stored, self._stray_looks = True, self._session.stray_looks
             who = self._session.origin + self._task_name.encode(errors="replace")
             record = b"%b %b %b" % (link.client, terms.wire, who)
             may_queue = b"1" if self._until > now or self._line else b"0"
@@ -123,7 +125,7 @@ class Claim(Hold):
         else:
             self._offer = (self.fence, 0)
             script = EXTEND
-            arguments = (b"1", keys[0], self.token, self.fence)
+            arguments = (b"1", keys[0], self.token, self.fence, *([] if self.leased else [b""]))
         self.link, self._sent, self._asked = link, now, None
         link.post(script, arguments, callback, terms.patience, now, asked is not None)
 
@@ -132,6 +134,8 @@ class Claim(Hold):
         self._busy = False
         if error is READY:
             return self._send(now)
+        if self.error is None:  # longer than this unnoticed, and it was our own loop that stood
+            self._unanswered_since = max(self._unanswered_since, now - self.terms.patience)
         self.error, self._renew_at = error, 0.0
         self._failures += 1
         self._asked = error if isinstance(error, AskError) else None
@@ -147,7 +151,6 @@ class Claim(Hold):
         self._plan(now)
 
     def _answered(self) -> None:
-        self._busy = False
         self._unanswered_since, self._failures, self.error = inf, 0, None
 
     def look(self) -> None:
@@ -218,16 +221,26 @@ class Claim(Hold):
 
     def _on_acquire(self, reply: Any) -> None:
         if self.state is not WAITING:
-            if self.state is HELD:  # a push overtook this reply
-                self._idle()
+            self._on_overtaken(reply)
         elif type(reply) is list:
             self._confirm(*reply)
         elif type(reply) is not int:
             self._failed(reply)
-        elif reply == 0:
+        elif reply == _OFFERED:
+            self._send(monotonic())
+        elif reply == _ENDED:
             self._rejoin(Exception("the grant was revoked before it was used"))
         else:
             self._on_busy(reply)
+
+    def _on_overtaken(self, reply: Any) -> None:
+        """The reply to a request that a push, or our own leaving, has made moot."""
+        if type(reply) is int and reply > 0:  # but Redis has noted the alarm that it set
+            self._session.set_alarm(self, reply)
+        if self.state is HELD:
+            self._busy = False
+            if self._again:
+                self._send(monotonic())
 
     def _on_busy(self, look_in: int) -> None:
         assert self.link is not None
@@ -242,12 +255,13 @@ class Claim(Hold):
             return self._give_up(now)
         if self._line is None:
             self._line = self._session.join_line(self)
+            # A push for this line may have come before there was a line to take it.
+            self._again |= self._stray_looks != self._session.stray_looks
         self._renewed()
         if self._again:
             self._send(now)
         else:
-            delay = look_in / 1000
-            self._line.set_alarm(now + (min(delay, _POLL) if self.link.client == b"-" else delay))
+            self._session.set_alarm(self, look_in)
         self._plan(now)
 
     def on_grant(self, link: Link, serial: int, fence: int, life: int) -> None:
@@ -261,9 +275,7 @@ class Claim(Hold):
             and link.replication.surely_none(now)
             and now < self._sent + life / 1000 - self.terms.ttl / 2
         ):
-            busy = self._busy
-            self._accept(fence, life)
-            self._busy = busy
+            self._accept(fence, life, now)
         else:
             self.look()
 
@@ -304,20 +316,22 @@ class Claim(Hold):
             self._offer = (fence, life)
             self.link.replication.confirm(self._on_confirmed, self.terms.patience)
         else:
-            self._accept(fence, life)
+            self._busy = False
+            self._accept(fence, life, monotonic())
 
     def _on_confirmed(self, failure: Exception | None) -> None:
         if self.state not in (WAITING, HELD):
             return
         if failure is None:
-            self._accept(*self._offer)
+            self._busy = False
+            self._accept(*self._offer, monotonic())
         elif self.state is WAITING:
             self._rejoin(failure)
         else:
             self._failed(failure)
 
-    def _accept(self, fence: int, life: int) -> None:
-        now, ttl = monotonic(), self.terms.ttl
+    def _accept(self, fence: int, life: int, now: float) -> None:
+        ttl = self.terms.ttl
         deadline = self._sent + life / 1000 - ttl / 10
         if self.state is HELD:
             if now >= self._deadline:
@@ -343,14 +357,8 @@ class Claim(Hold):
             if fence == self._adopting:
                 self._adopting = 0
             self._changed()
-        if self._again and self.state is HELD:
-            self._idle()
-
-    def _idle(self) -> None:
-        self._busy = False
-        if self._again:
-            self._again = False
-            self._send(monotonic())
+        if self._again and not self._busy and self.state is HELD:
+            self._send(now)
 
     def _on_extend(self, reply: Any) -> None:
         if self.state is not HELD:
@@ -395,7 +403,8 @@ class Claim(Hold):
     def leave(self, used: bool, within: float) -> None:
         now, session = monotonic(), self._session
         if self.state is not LEAVING:
-            self.state, self._deadline, self._used = LEAVING, 0.0, used
+            self._trusted_was, self._deadline = self._deadline, 0.0
+            self.state, self._used = LEAVING, used
             self._answer_by, self._renew_at = inf, 0.0
             self._until = now + (PATIENT if session.closed else self.terms.longest)
             if self._line is not None:
@@ -425,7 +434,9 @@ class Claim(Hold):
         if type(reply) is not int:
             self._resent |= isinstance(reply, Broken) or "non local key" in str(reply)
             return self._failed(reply)
-        if self._used and self.cause is None and reply != 1 and (reply or not self._resent):
+        # The key may be gone because an earlier send worked, or only since the work ended.
+        excused = reply == 0 and (self._resent or monotonic() >= self._trusted_was)
+        if reply != 1 and not excused and self._used and self.cause is None:
             self.cause, self.error = REVOKED if reply else _GONE, None
         self._stored = False
         self._forget()

@@ -23,10 +23,6 @@ class Group(Hold):
         self._done: set[Hold] = set()  # parts that have adopted the fence, or that have left
         self._missed: set[Hold] = set()  # parts whose release found nothing
 
-    @property
-    def guarded(self) -> bool:
-        return self.parent is not None and self.parent.guarded
-
     def add(self, part: Hold) -> None:
         part.parent = self
         self.parts.add(part)
@@ -39,8 +35,8 @@ class Group(Hold):
         return deadlines[self.needed - 1] if held else 0.0
 
     async def agree(self, limit: float) -> bool:
-        """Give every part the highest of their fences. False if that fails by `limit`."""
-        self.adopt(max(part.fence for part in self._alive))
+        """Give every part one fence above all of theirs. False if that fails by `limit`."""
+        self.adopt(max(part.fence for part in self._alive) + 1)
         with suppress(TimeoutError):
             async with asyncio.timeout(limit - monotonic()):
                 while self.state is HELD and not self.fence:
@@ -72,6 +68,8 @@ class Group(Hold):
             if len(self._alive) < self.needed or part.cause == REVOKED:
                 self.error = part.error
                 self.lose(part.cause)
+                if self.parent is None:  # nothing has run under it
+                    self.leave(used=False, within=0)
 
     def lose(self, cause: str | None = None) -> None:
         if self.state is HELD:

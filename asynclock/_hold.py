@@ -23,6 +23,10 @@ class Parent(Protocol):
     def guarded(self) -> bool:
         """Whether a block is running under the hold."""
 
+    @property
+    def leased(self) -> bool:
+        """Whether a caller has been given the hold."""
+
     def on_change(self, hold: "Hold") -> None: ...
 
 
@@ -55,6 +59,14 @@ class Hold(ABC):
     @abstractmethod
     def leave(self, used: bool, within: float) -> None:
         """Release, and settle once Redis answers or in `within` seconds. May be repeated."""
+
+    @property
+    def guarded(self) -> bool:
+        return self.parent is not None and self.parent.guarded
+
+    @property
+    def leased(self) -> bool:
+        return self.parent is not None and self.parent.leased
 
     def change(self) -> asyncio.Future[None]:
         self._future = future = self.loop.create_future()

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from ._block import Block, find_block
 from ._errors import LockLost
+from ._guard import guards
 from ._hold import HELD, HURRIED, PATIENT, Hold, abandon
 from ._telemetry import Trace, log
 
@@ -120,6 +121,10 @@ class Lease:
     def guarded(self) -> bool:
         return bool(self._blocks)
 
+    @property
+    def leased(self) -> bool:
+        return True
+
     def on_change(self, hold: Hold) -> None:
         if hold.cause is not None and not self._noticed:
             self._noticed = True
@@ -167,7 +172,12 @@ class Lease:
                 if isinstance(error, GeneratorExit):
                     self._let_go()  # the garbage collector's way of closing allows no await
                 else:
-                    await self._release()
+                    try:
+                        await self._release()
+                    except asyncio.CancelledError:
+                        # An outer loss does not replace the body's own exception either.
+                        if not (isinstance(error, Exception) and block.only_guard_cancelled()):
+                            raise
             elif not self._released and not self.remaining:
                 hold.lose()
         if hold.cause is None:
@@ -185,7 +195,9 @@ class Lease:
             hold.lose()
         if self._ended is not None:
             self._ended.set()
-        hold.leave(True, PATIENT if hold.cause is None else HURRIED)
+        # After a loss, ours or an outer block's, the time for cleanup is running.
+        calm = hold.cause is None and not (guards and asyncio.current_task(hold.loop) in guards)
+        hold.leave(True, PATIENT if calm else HURRIED)
 
     async def _release(self) -> None:
         self._let_go()

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from time import monotonic
 from typing import Unpack
 
-from ._backend import Backend, first_answer_by
+from ._backend import Backend, step_ends
 from ._errors import LockTimeout, LockUnavailable
 from ._group import Group
 from ._hold import HELD, HURRIED, Hold, abandon
@@ -44,7 +44,7 @@ class MultiLock(Primitive):
                     if group.state is not HELD:
                         break
                 else:
-                    if await group.agree(first_answer_by(started, monotonic() + terms.patience)):
+                    if await group.agree(step_ends(started, terms)):
                         return group
             except BaseException as error:
                 await abandon(group, error)
@@ -52,6 +52,6 @@ class MultiLock(Primitive):
                     await group.change()
                 raise
             group.leave(used=False, within=HURRIED)
-            if monotonic() >= first_answer_by(started, 0) and monotonic() >= started + terms.wait:
+            if monotonic() >= started + max(terms.wait, 1):
                 reason = group.cause or "Redis did not answer in time"
                 raise LockUnavailable(self.name, f"a name could not be kept: {reason}")

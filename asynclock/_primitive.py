@@ -86,7 +86,8 @@ class Primitive:
         The next waiter enters only when they have released or their leases have run out.
         This also ends `min_hold`. Another library's key is left alone.
         """
-        return any([await self._backend._revoke(name) for name in self._names])
+        # All at once, or the holder would release the later names to the next in line first.
+        return any(await asyncio.gather(*map(self._backend._revoke, self._names)))
 
     async def _acquire(self, task: asyncio.Task[Any] | None) -> Lease:
         if task is None:

@@ -8,7 +8,7 @@ from math import inf
 from time import monotonic
 from typing import Any, TypeVar
 
-from ._backend import Backend, first_answer_by
+from ._backend import Backend, step_ends
 from ._claim import LONG_WAIT, Claim
 from ._errors import LockTimeout, LockUnavailable
 from ._hold import HURRIED, Hold, abandon
@@ -80,10 +80,10 @@ class Quorum(Backend):
                 began, tries = monotonic(), tries + 1
                 vote = Vote(len(self._stores), make, terms, first._session().watchdog)
                 try:
-                    won = await vote.count(first_answer_by(started, began))
+                    won = await vote.count(step_ends(started, terms))
                     links = [claim.link for claim in vote.claims.values() if claim.link]
                     _refuse_twins([link.server.run_id or id(link) for link in links])
-                    if won and await vote.agree(first_answer_by(started, monotonic())):
+                    if won and await vote.agree(step_ends(started, terms)):
                         return vote
                     split = vote.granted > 0
                     failure, is_outage = self._verdict(name, terms, vote, won)

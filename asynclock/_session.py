@@ -6,6 +6,7 @@ import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from itertools import count
+from math import inf
 from time import monotonic
 from typing import Any
 from urllib.parse import quote
@@ -26,6 +27,7 @@ from ._snapshot import read_snapshot
 from ._telemetry import log
 from ._watchdog import Watchdog
 
+_POLL = 0.05
 CALL_TIMEOUT = 2.5
 CLOSED = "its store was closed"
 
@@ -49,6 +51,7 @@ class Session:
         self.id = os.urandom(12).hex().encode()
         self.origin = f"{quote(socket.gethostname())} {os.getpid()} ".encode()
         self.closed = False
+        self.stray_looks = 0
         self.claims: dict[bytes, Claim] = {}
         self.tasks = Tasks(self.loop)
         self.watchdog = Watchdog(self.tasks)
@@ -82,6 +85,11 @@ class Session:
         if not line.waiters:
             del self._lines[claim.keys[0]]
 
+    def set_alarm(self, claim: Claim, milliseconds: int) -> None:
+        if (line := self._lines.get(claim.keys[0])) is not None:
+            deaf = claim.link is not None and claim.link.client == b"-"
+            line.set_alarm(monotonic() + min(milliseconds / 1000, _POLL if deaf else inf))
+
     def in_use(self) -> bool:
         return bool(self.claims)
 
@@ -90,6 +98,8 @@ class Session:
         if kind == b"look":
             if (line := self._lines.get(rest)) is not None:
                 line.ring()
+            else:
+                self.stray_looks += 1
             return
         token, *numbers = rest.split(b" ")
         claim = self.claims.get(token)
@@ -165,13 +175,14 @@ class Session:
                 claim.hurry()
             elif claim.state in (HELD, LOST):
                 claim.lose(CLOSED)
-                if spare_blocks and claim.parent is not None and claim.parent.guarded:
+                if spare_blocks and claim.guarded:
                     self.forget(claim)
                 else:
-                    claim.leave(used=True, within=0)
+                    claim.leave(used=claim.leased, within=0)
         if not self.claims:
             self._stop()
-        await self.tasks.join()
+        while self.closed and await self.tasks.still_busy_after(0.1):
+            pass
 
     def reopen(self) -> None:
         self.closed = self.watchdog.closing = False

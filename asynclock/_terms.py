@@ -33,7 +33,8 @@ class Options(TypedDict, total=False):
 @dataclass(frozen=True, slots=True)
 class Terms:
     mode: str
-    ttl: float
+    ttl: float  # capped by max_hold
+    full_ttl: float
     wait: float
     max_hold: float
     longest: float  # how long the key can outlive a renewal
@@ -85,7 +86,8 @@ def _terms_of(
     stall_grace: Seconds,
 ) -> Terms:
     cap = inf if max_hold is None else seconds("max_hold", max_hold, _SHORTEST_LEASE)
-    life = min(seconds("ttl", ttl, _SHORTEST_LEASE), cap)
+    full_ttl = seconds("ttl", ttl, _SHORTEST_LEASE)
+    life = min(full_ttl, cap)
     floor, grace = seconds("min_hold", min_hold), seconds("stall_grace", stall_grace)
     if floor > cap:
         raise ValueError(f"min_hold ({floor:g} s) must not exceed max_hold ({cap:g} s)")
@@ -93,6 +95,7 @@ def _terms_of(
     return Terms(
         mode=mode,
         ttl=life,
+        full_ttl=full_ttl,
         wait=inf if wait is None or wait == inf else seconds("wait", wait),
         max_hold=cap,
         longest=max(life + grace, floor),

@@ -101,6 +101,7 @@ class Vote(Group):
         self._watchdog.cancel(self)
         super().lose(cause)
         for claim in self.claims.values():
+            claim.lose(self.cause)
             if claim.state is WAITING:
                 claim.leave(used=False, within=0)
 

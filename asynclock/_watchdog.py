@@ -18,7 +18,7 @@ class Timed(Protocol):
 
 def round_up(time: float, step: float) -> float:
     """Times on a common grid share one wake-up and one batch."""
-    return (time // step + 1) * step
+    return ((time + 1e-6) // step + 1) * step  # strictly later, also for a time on the grid
 
 
 class Watchdog:

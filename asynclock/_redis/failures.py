@@ -1,5 +1,7 @@
 """What a request can end in other than a reply, and what each of those means for a retry."""
 
+import re
+
 from redis import exceptions
 
 
@@ -33,12 +35,17 @@ class Restarted(Exception):
         super().__init__("Redis restarted too recently to know which locks are still held")
 
 
+def _has_code(error: Exception, codes: str) -> bool:
+    # Redis 6.2 puts the error of a script's command after a text of its own.
+    return re.search(rf"(^|: -?)({codes})\b", str(error)) is not None
+
+
 def is_migrating(error: Exception) -> bool:
     return isinstance(error, exceptions.TryAgainError) or "non local key" in str(error)
 
 
 def is_deposed(error: Exception) -> bool:
-    return isinstance(error, exceptions.ReadOnlyError) or str(error).startswith("UNBLOCKED")
+    return isinstance(error, exceptions.ReadOnlyError) or _has_code(error, "READONLY|UNBLOCKED")
 
 
 def may_pass(error: Exception) -> bool:
@@ -48,7 +55,7 @@ def may_pass(error: Exception) -> bool:
     return (
         isinstance(error, exceptions.ClusterDownError | exceptions.AskError)
         or is_migrating(error)
-        or str(error).startswith(("BUSY", "NOREPLICAS", "MISCONF"))
+        or _has_code(error, "BUSY|NOREPLICAS|MISCONF")
     )
 
 

@@ -174,11 +174,14 @@ class Link:
         if self.closed or self.server.settings.replicas is not None:
             return
         interval = inf if self.replication.sees_info else _ROLL_CALL_EVERY
-        if self._location.replicas and not self.replication.needed:
+        if self._short_of_replicas():
             interval = min(interval, self._primary.confirm_every)
         if monotonic() > self._audited_at + interval:
             self._audited_at = inf
             self._tenant.tasks.start(self._audit, "audit")
+
+    def _short_of_replicas(self) -> bool:
+        return self.replication.needed < self._location.replicas
 
     async def _audit(self) -> None:
         self._enlist()
@@ -186,7 +189,7 @@ class Link:
             with suppress(exceptions.RedisError, OSError):
                 async with asyncio.timeout(1), Dialed(self._location.dial) as connection:
                     self.replication.count_at_least(await roll_call(connection))
-        if not (self.closed or self.replication.needed) and self._primary.confirm_every < inf:
+        if not self.closed and self._short_of_replicas() and self._primary.confirm_every < inf:
             try:
                 await self._primary.confirm(self._location, 1)
             except Exception as error:

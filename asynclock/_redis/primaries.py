@@ -28,7 +28,7 @@ class Location(NamedTuple):
 class Primary:
     """A server at a fixed address. A fresh connection is all the confirmation there can be."""
 
-    # How often to confirm it again while none of its replicas counts.
+    # How often to confirm it again while some of its replicas do not count.
     confirm_every = inf
 
     def __init__(self, server: Server, dial: Dialer) -> None:

@@ -30,6 +30,7 @@ class Replication:
         self.sees_info = sees_info
         self._fail = fail
         self._fixed = server.settings.replicas is not None
+        self._online = online
         self._covered: list[Callback] = []
         self._failure: Exception | None = None
         self._waited_at = -inf
@@ -46,6 +47,7 @@ class Replication:
         return self._failure if now < self._waited_at + 2 * _LONGEST_WAIT else None
 
     def count_at_least(self, online: int) -> None:
+        self._online = max(self._online, online)
         if not self._fixed:
             self.needed = self._server.replicas = max(self.needed, online)
 
@@ -59,7 +61,7 @@ class Replication:
                 if info.get("role") == "slave":
                     return self._fail(Broken("Redis has become a replica"))
                 online = self._server.count_replicas(info)
-                if online < self.needed and not self._fixed:
+                if online < min(self.needed, self._online):
                     return self._fail(Broken("Redis has lost a replica, or is no longer primary"))
                 self.count_at_least(online)
             self._counted_at, self.recount_at = asked_at, asked_at + _RECOUNT_AFTER
@@ -91,7 +93,7 @@ class Replication:
             callback(failure)
         if failure is None:
             self._short_since = inf
-        elif isinstance(reply, int) and not (self.sees_info or self._fixed):
+        elif isinstance(reply, int) and (self._fixed or not self.sees_info):
             self._short_since = min(self._short_since, monotonic())
-            if monotonic() > self._short_since + SILENT_AFTER:
-                self._fail(Broken("a replica has fallen silent, or Redis is no longer primary"))
+            if monotonic() > self._short_since + (1 if self._fixed else SILENT_AFTER):
+                self._fail(Broken(f"{failure}, so Redis may no longer be primary"))

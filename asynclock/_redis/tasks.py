@@ -30,9 +30,10 @@ class Tasks:
         self._running.add(task)
         task.add_done_callback(finished, context=Context())
 
-    async def join(self) -> None:
-        while self._running:
-            await asyncio.wait(self._running)
+    async def still_busy_after(self, timeout: float) -> bool:
+        if self._running:
+            await asyncio.wait(self._running, timeout=timeout)
+        return self.busy
 
     @property
     def busy(self) -> bool:

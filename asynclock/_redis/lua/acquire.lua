@@ -1,6 +1,7 @@
 -- Takes the name, joins its queue, or renews a place there.
 -- Returns {fence, life} for a grant, 0 if this token's hold has been ended, -1 if the name is
--- busy and the caller does not queue, and otherwise the milliseconds after which to look again.
+-- busy and the caller does not queue, -2 for a grant that must be taken up by asking again, and
+-- otherwise the milliseconds after which to look again.
 
 local token, serial, may_queue, terms = ARGV[1], ARGV[2], ARGV[3] == '1', ARGV[4]
 
@@ -38,7 +39,8 @@ if not waiting then
     return redis.error_reply('OTHERKIND ' .. held.mode)
   end
   if not look and fits(claim.mode) then
-    grant(claim, 'held')
+    grant(claim)
+    if claim.state == 'offered' then return -2 end
     return {claim.fence, claim.expires - now}
   end
   if not may_queue then return -1 end

@@ -16,10 +16,12 @@ local function fits(mode)
   return mode == 'read' or held.count < tonumber(mode)
 end
 
-local function grant(claim, state)
+local function grant(claim)
   claim.fence = math.max((redis.call('GET', fence_key) or 0) + 1, now_us)
   redis.call('SET', fence_key, string.format('%.0f', claim.fence))
-  claim.state, claim.since = state, now
+  -- A frozen waiter or a stray request must not get the longer holds: those start on an answer.
+  claim.state = (claim.grace > 0 or claim.min_hold > 0) and 'offered' or 'held'
+  claim.since = now
   claim.expires = capped(claim, claim.expires)
   held.count = held.count + 1
   save_holder(claim)
@@ -35,9 +37,7 @@ local function hand_off(claim)
   -- The grant inherits the expiry of the waiter's last renewal, and the push names that
   -- renewal, so a late push cannot meet a fresh deadline.
   local renewed = claim.expires - claim.ttl
-  -- A frozen waiter must not get the longer holds, so those start when it answers.
-  local must_answer = claim.grace > 0 or claim.min_hold > 0
-  grant(claim, must_answer and 'offered' or 'held')
+  grant(claim)
   push(claim.client, string.format('%s %s %s %.0f %.0f',
     claim.state, claim.token, claim.serial, claim.fence, claim.expires - renewed))
   dequeue(claim.token)
