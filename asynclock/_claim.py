@@ -82,8 +82,8 @@ class Claim(Hold):
         self._session.claims[self.token] = self
         if self._until == inf:
             self._report_at = now + LONG_WAIT
-        self._send(now)
         self._session.watchdog.schedule(self, round_up(now, self.terms.retry))
+        self._send(now)
 
     def trusted_until(self) -> float:
         return self._deadline
