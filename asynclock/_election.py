@@ -78,14 +78,17 @@ class Election:
                     result = await work(lease)
                     finished = lease.remaining > 0
                 return result
-            except LockLost as error:
-                if finished or lease is None or error.name != self.name:
+            except (LockLost, ExceptionGroup) as error:
+                if finished or ExceptionGroup("", [error]).split(self._is_our_loss)[1]:
                     raise
             except LockUnavailable as error:
                 if lease is not None or is_lasting(error.__cause__):
                     raise
                 log.warning("%s; campaigning again", error)
                 await asyncio.sleep(lock._terms.retry)
+
+    def _is_our_loss(self, error: BaseException) -> bool:
+        return isinstance(error, LockLost) and error.name == self.name
 
     async def leader(self) -> str | None:
         """The leader's `candidate`, or None."""

@@ -93,8 +93,11 @@ class Primitive:
         if task is None:
             raise RuntimeError("a lock must be acquired inside an asyncio task")
         terms = self._terms
-        if terms.wait == inf and task in blocks_of and self._would_wait_on_itself(task):
-            terms = trying_once(terms)
+        if terms.wait == inf and task in blocks_of and self._own_leases(task):
+            for _ in range(3):  # asyncio takes this long to close a generator left by `break`
+                await asyncio.sleep(0)
+            if self._would_wait_on_itself(task):
+                terms = trying_once(terms)
         observer = _telemetry.observer
         trace = None if observer is None else observer.waiting(self._kind, self.name)
         try:
@@ -117,7 +120,7 @@ class Primitive:
         """The leases on any of our names whose blocks the task is inside."""
         return {
             lease
-            for lease in (block.lease for block in blocks_of[task])
+            for lease in (block.lease for block in blocks_of.get(task, ()))
             if not lease._released
             and lease._identity == self._backend._identity
             and not set(lease._names).isdisjoint(self._names)
