@@ -93,7 +93,8 @@ async def test_a_frozen_server_ends_the_block_with_the_cause_on_the_error(server
 
     with pytest.raises(LockLost, match="could not be renewed") as caught:
         await soon(hold())
-    assert str(caught.value.__cause__) in str(caught.value)
+    assert "no answer" in str(caught.value)
+    assert "no answer" in str(caught.value.__cause__)
     server.thaw()
 
 
