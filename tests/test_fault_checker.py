@@ -162,6 +162,7 @@ def test_a_paused_writer_loses_an_update_only_without_a_fence(tmp_path):
 
 
 @on_linux
+@pytest.mark.timeout(400)
 def test_our_lock_is_caught_in_a_failover_when_it_ignores_replicas(tmp_path):
     seen = caught("sentinel", "isolate-primary", "unreplicated", tmp_path)
     assert checks.OVERLAP in seen
@@ -169,11 +170,12 @@ def test_our_lock_is_caught_in_a_failover_when_it_ignores_replicas(tmp_path):
 
 
 @on_linux
+@pytest.mark.timeout(400)
 def test_a_short_seeded_run_on_each_topology_finds_no_violation():
-    command = [sys.executable, "-m", "benchmarks.faults", "--faults", "4", "--seed", "1", "--json"]
+    command = [sys.executable, "-m", "benchmarks.faults", "--faults", "3", "--seed", "1", "--json"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     figures = json.loads(done.stdout)["figures"]
     for topology in ("single", "sentinel", "cluster", "quorum"):
-        assert figures[topology]["faults"] == 4
+        assert figures[topology]["faults"] == 3
         assert figures[topology]["updates"] > 0

@@ -1,10 +1,14 @@
 """Run workers under faults, check their history, and exit with 1 on any violation."""
 
 import json
+import multiprocessing
+import os
+import signal
 import statistics
+import sys
 import tempfile
+import threading
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -22,6 +26,18 @@ from .topologies import TOPOLOGIES
 Topology = StrEnum("Topology", {name: name for name in TOPOLOGIES})
 FaultName = StrEnum("FaultName", {name: name for name in FAULTS})
 Peer = StrEnum("Peer", {name: name for name in ("asynclock", "unreplicated", "redis-py")})
+
+
+def prepare_runner():
+    def end_with_parent():
+        multiprocessing.parent_process().join()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    # Linux shares the CPU among sessions, and each server and worker has its own. Without one,
+    # the proxies would starve on a busy machine.
+    os.setsid()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    threading.Thread(target=end_with_parent, daemon=True).start()
 
 
 def figures(results):
@@ -78,14 +94,12 @@ def main(
     if unusable := set(chosen) - set(usable):
         raise typer.BadParameter(f"this --peer or --only does not apply to {', '.join(unusable)}")
     plans = [(name, seed + offset) for name in chosen for offset in range(runs)]
-    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(len(plans)) as pool:
+    with tempfile.TemporaryDirectory() as scratch:
         directory = (keep or Path(scratch)).resolve()
         directory.mkdir(parents=True, exist_ok=True)
-        futures = [
-            pool.submit(run, *plan, schedule(*plan, faults, only), directory, str(peer))
-            for plan in plans
-        ]
-        results = [future.result() for future in futures]
+        jobs = [(*plan, schedule(*plan, faults, only), directory, str(peer)) for plan in plans]
+        with multiprocessing.Pool(len(jobs), prepare_runner) as pool:
+            results = pool.starmap(run, jobs, chunksize=1)
     columns = {name: figures([r for r in results if r.topology == name]) for name in chosen}
     seen = sum((result.in_holes for result in results), Counter())
     report = {

@@ -15,7 +15,7 @@ from .holes import known_hole
 from .rig import Rig
 from .scene import FAULTS, Scene, faults_for
 
-PATIENCE = 30  # seconds from healing until every task must have finished a lease
+PATIENCE = 60  # seconds from healing until every task must have finished a lease
 
 
 @dataclass

@@ -13,7 +13,6 @@ import signal
 import sys
 import time
 import traceback
-from contextlib import suppress
 
 from redis.asyncio import Redis, RedisCluster, Sentinel
 
@@ -72,8 +71,11 @@ class Worker:
     async def repeat(self, workload):
         while True:
             try:
-                with suppress(asynclock.LockError):
-                    await self.once(workload)
+                await self.once(workload)
+            except (asynclock.LockTimeout, asynclock.LockLost):
+                pass
+            except asynclock.LockUnavailable as error:
+                logging.info("%s: %s", workload, error)
             except Exception:
                 self.journal.error(traceback.format_exc())
             await asyncio.sleep(self.random.uniform(0.05, 0.4))
