@@ -6,7 +6,7 @@ Times are milliseconds. A mode is "exclusive", "read" or a semaphore's limit.
 from dataclasses import dataclass
 from math import inf
 
-BUSY, ENDED, QUEUED, OTHER_KIND = -1, 0, "queued", "other kind"
+OFFERED, BUSY, ENDED, QUEUED, OTHER_KIND = -2, -1, 0, "queued", "other kind"
 
 
 @dataclass(eq=False)
@@ -67,14 +67,15 @@ class Queue:
             return OTHER_KIND
         claim.state, claim.since, claim.expires = "waiting", self.now, self.now + claim.ttl
         if not blocked and self._fits(claim):
-            self._grant(claim, "held")
-            return [claim.fence, claim.expires - self.now]
+            self._grant(claim)
+            return OFFERED if claim.state == "offered" else [claim.fence, claim.expires - self.now]
         if not may_queue:
             return BUSY
         self.waiters.append(claim)
         return QUEUED
 
     def extend(self, claim, fence, adopted=None):
+        """`adopted`, a fence or "", also starts the hold anew."""
         if not self.holds(claim) or claim.fence not in (fence, adopted):
             return 0
         if claim.state == "revoked":
@@ -82,6 +83,7 @@ class Queue:
         if claim.state != "held" or self.now > claim.expires:
             return 0
         claim.fence = adopted or fence
+        claim.since = claim.since if adopted is None else self.now
         self.last_fence = max(self.last_fence, claim.fence)
         return self._renew(claim)
 
@@ -120,14 +122,15 @@ class Queue:
                     return True
                 renewed = claim.expires - claim.ttl
                 self.waiters.remove(claim)
-                self._grant(claim, "offered" if claim.grace or claim.min_hold else "held")
+                self._grant(claim)
                 words = claim.state, claim.token, claim.serial, claim.fence, claim.expires - renewed
                 self.pushes.append((claim.client, " ".join(map(str, words))))
         return False
 
-    def _grant(self, claim, state):
+    def _grant(self, claim):
         claim.fence = self.last_fence = max(self.last_fence + 1, self.now * 1000)
-        claim.state, claim.since = state, self.now
+        claim.state = "offered" if claim.grace or claim.min_hold else "held"
+        claim.since = self.now
         claim.expires = min(claim.expires, claim.cap)
         self.holders.append(claim)
 

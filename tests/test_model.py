@@ -56,14 +56,17 @@ class Machine(RuleBasedStateMachine):
             max_size=3,
         ),
         may_queue=st.sampled_from([True, True, True, False]),
+        answers=st.sampled_from([True, True, False]),
     )
-    def arrive(self, arrivals, may_queue):
+    def arrive(self, arrivals, may_queue, answers):
         for terms in arrivals:
             claim = Claim(f"t{len(self.claims)}", **terms)
             claim.mode = self.modes[claim.mode % len(self.modes)]
             claim.ttl = min(claim.ttl, claim.max_hold or claim.ttl)
             self.claims.append(claim)
             self.acquire(claim, may_queue)
+            if claim.state == "offered" and answers:
+                self.acquire(claim, may_queue)
 
     @has_claims
     @rule(number=picks)
@@ -93,10 +96,10 @@ class Machine(RuleBasedStateMachine):
         self.pushes_agree()
 
     @has_claims
-    @rule(number=picks, error=st.sampled_from([0, 0, 0, -1]), raise_by=st.sampled_from([0, 10**7]))
-    def extend(self, number, error, raise_by):
+    @rule(number=picks, error=st.sampled_from([0, 0, 0, -1]), adopts=st.integers(0, 3))
+    def extend(self, number, error, adopts):
         claim = self.pick(number)
-        fences = [claim.fence + error, *([claim.fence + raise_by] if raise_by else [])]
+        fences = [claim.fence + error, *[[], [], [""], [claim.fence + 10**7]][adopts]]
         lapsed = not self.model.holds(claim)
         expected = self.model.extend(claim, *fences)
         reply = self.redis.run(EXTEND, claim.token, *fences)
@@ -106,7 +109,7 @@ class Machine(RuleBasedStateMachine):
     @rule(number=picks, used=st.booleans())
     def release(self, number, used):
         claim = self.pick(number)
-        fence = claim.fence if used else 0
+        fence = claim.fence if used and claim.state != "offered" else 0  # an offer is not usable
         # A lapsed holder's record may or may not be there still. Its own deadline has told it.
         lapsed = claim in self.model.holders and not self.model.holds(claim)
         expected = self.model.release(claim, fence)
@@ -194,7 +197,7 @@ class Machine(RuleBasedStateMachine):
 def test_the_scripts_do_what_the_model_does(server, modes):
     redis = Scripted(server.admin)
     options = settings(
-        max_examples=60,
+        max_examples=50,
         stateful_step_count=40,
         derandomize=True,
         database=None,

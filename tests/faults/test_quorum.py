@@ -52,6 +52,17 @@ async def test_by_default_servers_count_after_ten_seconds_and_no_ttl_is_longer(s
         await Lock(default, name, wait=1).acquire()
 
 
+def test_a_failed_attempt_leaves_nothing_for_the_loop_to_wait_out(servers, name, monkeypatch):
+    monkeypatch.setattr("asynclock._redis.link.IDLE_AFTER", 30)
+
+    async def attempt():
+        with pytest.raises(LockUnavailable, match="restarted"):
+            await Lock(quorum(servers, 600), name, wait=1).acquire()
+        return monotonic()
+
+    assert asyncio.run(attempt()) + 25 > monotonic()  # no link was left to fall idle
+
+
 async def test_a_restarted_server_counts_only_after_restart_grace(servers, name):
     await cycle(Lock(quorum(servers, 2), name, ttl=2))
     servers[0].kill()
