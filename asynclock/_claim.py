@@ -136,7 +136,9 @@ class Claim(Hold):
             return self._send(now)
         if self.error is None:  # longer than this unnoticed, and it was our own loop that stood
             self._unanswered_since = max(self._unanswered_since, now - self.terms.patience)
-        self.error, self._renew_at = error, 0.0
+        if self.cause is None:
+            self.error = error
+        self._renew_at = 0.0
         self._failures += 1
         self._asked = error if isinstance(error, AskError) else None
         if isinstance(error, Restarted) or is_migrating(error):
@@ -144,7 +146,7 @@ class Claim(Hold):
         unsent = isinstance(error, Unreachable | Restarted)
         if self.state is WAITING and (not may_pass(error) or (unsent and now >= self._until)):
             return self._give_up(now)
-        if self.state is LEAVING and (not may_pass(error) or (unsent and self._session.closed)):
+        if self.state is LEAVING and not may_pass(error):
             return self._forget()
         if self._failures <= _HASTY_RETRIES and not unsent:
             self._send(now)
@@ -406,7 +408,7 @@ class Claim(Hold):
             self._trusted_was, self._deadline = self._deadline, 0.0
             self.state, self._used = LEAVING, used
             self._answer_by, self._renew_at = inf, 0.0
-            self._until = now + (PATIENT if session.closed else self.terms.longest)
+            self._until = now + max(self.terms.longest, PATIENT)
             if self._line is not None:
                 self._leave_line()
             if not self._stored or session.loop.is_closed():

@@ -79,7 +79,7 @@ class Election:
                     finished = lease.remaining > 0
                 return result
             except (LockLost, ExceptionGroup) as error:
-                if finished or ExceptionGroup("", [error]).split(self._is_our_loss)[1]:
+                if finished or not self._is_our_loss(error):
                     raise
             except LockUnavailable as error:
                 if lease is not None or is_lasting(error.__cause__):
@@ -88,6 +88,8 @@ class Election:
                 await asyncio.sleep(lock._terms.retry)
 
     def _is_our_loss(self, error: BaseException) -> bool:
+        if isinstance(error, ExceptionGroup):
+            return all(map(self._is_our_loss, error.exceptions))
         return isinstance(error, LockLost) and error.name == self.name
 
     async def leader(self) -> str | None:

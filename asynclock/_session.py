@@ -15,7 +15,7 @@ from redis.exceptions import AskError
 
 from ._claim import Claim
 from ._errors import LockError, LockUnavailable
-from ._hold import HELD, LEAVING, LOST, REVOKED, WAITING
+from ._hold import LOST, PATIENT, REVOKED, WAITING
 from ._line import Line
 from ._redis.failures import READY, Again, Broken, Refused, describe, is_migrating
 from ._redis.keys import Keys
@@ -163,25 +163,25 @@ class Session:
 
         self.tasks.start(report, "report")
 
-    async def aclose(self, spare_blocks: bool = True) -> None:
-        """End every claim. A running block keeps its key until it exits."""
+    async def aclose(self, last: bool = False) -> None:
+        """End every claim. A running block keeps its key until it exits, unless the loop ends."""
         self.closed = self.watchdog.closing = True
         claims = list(self.claims.values())
         for claim in claims:  # waiters first, or our own holders would hand over to them
             if claim.state is WAITING:
                 claim.refuse(Refused(CLOSED))
         for claim in claims:
-            if claim.state is LEAVING:
+            claim.lose(CLOSED)
+            if claim.state is LOST and claim.guarded and not last:
+                self.forget(claim)
+            else:
+                claim.leave(used=claim.leased, within=0 if claim.state is LOST else PATIENT)
                 claim.hurry()
-            elif claim.state in (HELD, LOST):
-                claim.lose(CLOSED)
-                if spare_blocks and claim.guarded:
-                    self.forget(claim)
-                else:
-                    claim.leave(used=claim.leased, within=0)
         if not self.claims:
             self._stop()
-        while self.closed and await self.tasks.still_busy_after(0.1):
+        # A block that exits meanwhile may go on trying to release after we return.
+        limit = inf if last else monotonic() + 2 * PATIENT
+        while self.closed and monotonic() < limit and await self.tasks.still_busy_after(0.1):
             pass
 
     def reopen(self) -> None:
@@ -196,4 +196,4 @@ class Session:
             yield
         finally:
             if self.claims or self.tasks.busy:
-                await self.aclose(spare_blocks=False)
+                await self.aclose(last=True)
