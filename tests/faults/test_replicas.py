@@ -38,6 +38,18 @@ async def keeps_asking_the_replicas(server, task):
     assert not task.done()
 
 
+async def replica_counted(server, lock):
+    """The count is refreshed while requests flow. Without INFO, one may miss a slow replica."""
+
+    async def grants_wait():
+        server.admin.config_resetstat()
+        for _ in range(5):
+            await cycle(lock)
+        return calls(server, "wait") >= 5
+
+    await eventually(grants_wait)
+
+
 async def test_a_grant_needs_every_online_replica(server, stream, name):
     server.add_replica()
     stream.hold_replies()
@@ -46,8 +58,8 @@ async def test_a_grant_needs_every_online_replica(server, stream, name):
 
 
 async def test_replicas_are_counted_without_info(server, stream, name):
-    lock = Lock(server.client(**APP), name, wait=0)
-    await cycle(lock)
+    lock = Lock(server.client(**APP), name, wait=1)
+    await replica_counted(server, lock)
     stream.hold_replies()
     with pytest.raises(LockUnavailable, match="0 of 1 replicas"):
         await lock.acquire()
@@ -160,7 +172,9 @@ async def test_a_wait_is_bounded_well_below_the_lease(server, stream, proxy, nam
 @pytest.mark.parametrize("fault", ["kill", "restart", "freeze"])
 async def test_losing_a_replica_does_not_cost_a_holder_its_lock(server, user, name, fault):
     replica = server.add_replica()
-    async with Lock(server.client(**user), name) as lease:
+    lock = Lock(server.client(**user), name)
+    await replica_counted(server, lock)
+    async with lock as lease:
         await asyncio.to_thread(getattr(replica, fault))
         await renewed(10, lease)
 
@@ -180,14 +194,7 @@ async def test_a_replica_added_later_is_demanded(server, proxy, user, name):
     lock = Lock(server.client(**user), name, wait=0)
     await cycle(lock)
     await asyncio.to_thread(server.add_replica, via=proxy)
-
-    async def a_grant_waits():  # the count is refreshed now and then, while requests flow
-        server.admin.config_resetstat()
-        for _ in range(5):
-            await cycle(lock)
-        return calls(server, "wait") >= 5
-
-    await eventually(a_grant_waits)
+    await replica_counted(server, lock)
     proxy.hold_replies()
     with pytest.raises(LockUnavailable, match="0 of 1 replicas"):
         await lock.acquire()
@@ -198,7 +205,9 @@ async def test_a_holder_leaves_a_deposed_primary_for_the_one_at_its_address(
 ):
     successor = server.add_replica(config=WITHOUT_INFO)
     ttl = 10 if user else 4
-    async with Lock(proxy.client(**user), name, ttl=ttl) as lease:
+    lock = Lock(proxy.client(**user), name, ttl=ttl)
+    await replica_counted(server, lock)
+    async with lock as lease:
         proxy.target = successor.port  # as when DNS changes: open connections stay where they are
         successor.admin.replicaof("NO", "ONE")
         await renewed(ttl, lease)
