@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -48,10 +49,10 @@ def test_a_missing_extra_gives_an_install_hint(extra, missing):
 
 
 def test_a_wheel_has_the_scripts_and_works_outside_the_checkout(tmp_path, server):
-    python("-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)  # by way of the sdist
+    python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("*.whl")
     site = tmp_path / "site"
-    python("-m", "pip", "install", "--no-index", "--no-deps", "--target", site, wheel)
+    shutil.unpack_archive(wheel, site, "zip")
 
     def data_files(root):
         found = [*root.glob("asynclock/**/*.lua"), *root.glob("asynclock/py.typed")]

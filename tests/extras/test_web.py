@@ -1,7 +1,6 @@
 """What every framework must do alike. Each is served for real, against a real Redis."""
 
 import asyncio
-import gc
 from contextlib import aclosing
 from datetime import timedelta
 from functools import partial
@@ -243,32 +242,23 @@ async def test_a_loss_in_a_stream_breaks_the_response(serve, lock):
         await eventually(partial(is_free, lock))
 
 
-@pytest.fixture
-def no_garbage_collection():
-    gc.disable()
-    yield
-    gc.enable()
-
-
-async def test_a_slow_client_that_abandons_a_stream_frees_the_lock(
-    serve, redis, name, no_garbage_collection
-):
+async def test_a_slow_client_that_abandons_a_stream_frees_the_lock(serve, redis, name):
     lock = Lock(redis, name, ttl=60, wait=30)  # so that no expiry can pass for a release
     sent = 0
 
     async def stream():
         nonlocal sent
         async with lock:
-            while True:
+            while sent < 200:  # no await, so that a cancel finds it suspended at the yield
                 sent += 1
                 yield bytes(2**20)
-                await asyncio.sleep(0)
 
     async def buffers_are_full():
         before = sent
         return await lock.locked() and await lock.locked() and sent == before > 0
 
-    async with serve(stream=stream) as client:
+    # Keeping the generator alive leaves no garbage collector to close it.
+    async with aclosing(stream()) as chunks, serve(stream=lambda: chunks) as client:
         async with request_then_vanish(client):
             await eventually(buffers_are_full)
         await eventually(partial(is_free, lock))
