@@ -1,9 +1,16 @@
+import signal
 import uuid
 
 import pytest
 
 from tests.support.proxy import Proxy
 from tests.support.servers import Server
+
+# A background job or nohup ignores these, and the programs under test would inherit that.
+# A handler is not inherited.
+for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture
