@@ -125,7 +125,7 @@ class Claim(Hold):
         else:
             self._offer = (self.fence, 0)
             script = EXTEND
-            arguments = (b"1", keys[0], self.token, self.fence, *([] if self.leased else [b""]))
+            arguments = (b"1", keys[0], self.token, self.fence, *([] if self._leased else [b""]))
         self.link, self._sent, self._asked = link, now, None
         link.post(script, arguments, callback, terms.patience, now, asked is not None)
 

@@ -47,9 +47,9 @@ class Group(Hold):
         self._adopting, self._done = fence, set()
         for part in self._alive:
             part.adopt(fence)
-            self.on_change(part)
+            self._on_change(part)
 
-    def on_change(self, part: Hold) -> None:
+    def _on_change(self, part: Hold) -> None:
         if self.state is LEAVING:
             self._on_left(part)
         elif self.state is not HELD:

@@ -20,14 +20,14 @@ HURRIED = 0.1
 
 class Parent(Protocol):
     @property
-    def guarded(self) -> bool:
+    def _guarded(self) -> bool:
         """Whether a block is running under the hold."""
 
     @property
-    def leased(self) -> bool:
+    def _leased(self) -> bool:
         """Whether a caller has been given the hold."""
 
-    def on_change(self, hold: "Hold") -> None: ...
+    def _on_change(self, hold: "Hold") -> None: ...
 
 
 class Hold(ABC):
@@ -61,12 +61,12 @@ class Hold(ABC):
         """Release, and settle once Redis answers or in `within` seconds. May be repeated."""
 
     @property
-    def guarded(self) -> bool:
-        return self.parent is not None and self.parent.guarded
+    def _guarded(self) -> bool:
+        return self.parent is not None and self.parent._guarded
 
     @property
-    def leased(self) -> bool:
-        return self.parent is not None and self.parent.leased
+    def _leased(self) -> bool:
+        return self.parent is not None and self.parent._leased
 
     def change(self) -> asyncio.Future[None]:
         self._future = future = self.loop.create_future()
@@ -79,7 +79,7 @@ class Hold(ABC):
             if not future.done():
                 future.set_result(None)
         if self.parent is not None:
-            self.parent.on_change(self)
+            self.parent._on_change(self)
 
 
 async def abandon(hold: Hold, error: BaseException, used: bool = False) -> None:

@@ -118,14 +118,14 @@ class Lease:
         await self._exit(find_block(self, sys._getframe(1)), error)
 
     @property
-    def guarded(self) -> bool:
+    def _guarded(self) -> bool:
         return bool(self._blocks)
 
     @property
-    def leased(self) -> bool:
+    def _leased(self) -> bool:
         return True
 
-    def on_change(self, hold: Hold) -> None:
+    def _on_change(self, hold: Hold) -> None:
         if hold.cause is not None and not self._noticed:
             self._noticed = True
             log.warning("lock %r was lost: %s", self.name, hold.cause)

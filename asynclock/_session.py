@@ -172,10 +172,10 @@ class Session:
                 claim.refuse(Refused(CLOSED))
         for claim in claims:
             claim.lose(CLOSED)
-            if claim.state is LOST and claim.guarded and not last:
+            if claim.state is LOST and claim._guarded and not last:
                 self.forget(claim)
             else:
-                claim.leave(used=claim.leased, within=0 if claim.state is LOST else PATIENT)
+                claim.leave(used=claim._leased, within=0 if claim.state is LOST else PATIENT)
                 claim.hurry()
         if not self.claims:
             self._stop()

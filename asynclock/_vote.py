@@ -69,7 +69,7 @@ class Vote(Group):
         self.add(claim)
         claim.start(monotonic())
 
-    def on_change(self, part: Hold) -> None:
+    def _on_change(self, part: Hold) -> None:
         if self.state is HELD and part.state is HELD and part not in self._alive:
             if self.fence and monotonic() >= self.trusted_until():
                 return self.lose()
@@ -77,7 +77,7 @@ class Vote(Group):
             if self._adopting:
                 part.adopt(self._adopting)
         if not self._counting or self.state is LEAVING:
-            return super().on_change(part)
+            return super()._on_change(part)
         self._alive = tuple(other for other in self._alive if other.state is HELD)
         self._changed()
 

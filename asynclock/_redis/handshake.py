@@ -55,7 +55,8 @@ async def _prepare(connection: AbstractConnection, server: Server, location: Loc
         info = read_info(reply)
         server.admit(info, location.address)
         return Greeting(server.count_replicas(info), True, unloaded)
-    server.admit_unseen(await ask_if_allowed(connection, "CLIENT", "ID"), location.address)
+    hello = await ask_if_allowed(connection, "HELLO", 2) or []
+    server.admit_unseen(dict(zip(hello[::2], hello[1::2], strict=True)), location.address)
     replicas = await roll_call(connection) if server.settings.replicas is None else 0
     return Greeting(replicas, False, unloaded)
 

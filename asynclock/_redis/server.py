@@ -9,6 +9,7 @@ from typing import Any
 from .failures import Refused, Unreachable
 
 SILENT_AFTER = 3
+_REPLICA = "this Redis is a replica, and locks need the primary"
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +36,7 @@ class Server:
     def admit(self, info: dict[str, Any], address: object) -> None:
         """Check the INFO of a new connection."""
         if info.get("role") == "slave":
-            raise Unreachable("this Redis is a replica, and locks need the primary")
+            raise Unreachable(_REPLICA)
         policy = info.get("maxmemory_policy", "noeviction")
         if info.get("maxmemory") and policy != "noeviction" and not self.settings.allow_eviction:
             raise Refused(
@@ -51,11 +52,13 @@ class Server:
             self.started = max(self.started, monotonic() - uptime)
         self.run_id = self._run_ids[address] = run_id
 
-    def admit_unseen(self, client_id: int | None, address: object) -> None:
+    def admit_unseen(self, hello: dict[bytes, Any], address: object) -> None:
         """Without INFO, the one sign of a restart is that client ids begin again."""
         if self.settings.restart_grace is not None:
             raise Refused("restart_grace needs the server's uptime: allow this user INFO")
-        if client_id is not None:
+        if hello.get(b"role") == b"replica":
+            raise Unreachable(_REPLICA)
+        if (client_id := hello.get(b"id")) is not None:
             if client_id <= self._client_ids.get(address, 0):
                 self.started = monotonic()
             self._client_ids[address] = client_id
