@@ -205,7 +205,7 @@ class Claim(Hold):
                 return self._give_up(now)
             if self.settled:
                 return self._forget()
-            self._settle(answered=False)
+            self._settle()
         if now >= self._report_at:
             self._report_at = inf
             if self._line is not None and not self._line.reported:
@@ -420,7 +420,7 @@ class Claim(Hold):
             if now + within < self._answer_by:
                 self._answer_by = now + within
             if not within:
-                self._settle(answered=False)
+                self._settle()
             if self.due > self._answer_by:
                 self._plan(now)
 
@@ -431,6 +431,12 @@ class Claim(Hold):
         self._plan(now)
 
     def _on_release(self, reply: Any) -> None:
+        handed_over = type(reply) is list
+        if handed_over:
+            assert self.link is not None
+            reply, *pushes = reply
+            for push in pushes:
+                self._session.on_push(self.link, push)
         if self._session.claims.get(self.token) is not self:
             return
         if type(reply) is not int:
@@ -441,11 +447,14 @@ class Claim(Hold):
         if reply != 1 and not excused and self._used and self.cause is None:
             self.cause, self.error = REVOKED if reply else _GONE, None
         self._stored = False
-        self._forget()
+        if handed_over:  # the whole queue waits on the new holder, so its task goes first
+            self.loop.call_soon(self._forget)
+        else:
+            self._forget()
 
-    def _settle(self, answered: bool) -> None:
+    def _settle(self) -> None:
         self.settled = True
-        if not answered and self.cause is None:
+        if self._stored and self.cause is None:
             problem = self.error or TimeoutError("Redis did not answer in time")
             if self._used:
                 log.warning(
@@ -460,4 +469,4 @@ class Claim(Hold):
     def _forget(self) -> None:
         self._session.forget(self)
         if not self.settled:
-            self._settle(answered=not self._stored)
+            self._settle()

@@ -2,11 +2,11 @@
 
 import asyncio
 import sys
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Coroutine
 from math import inf
 from time import monotonic
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from . import _telemetry
 from ._backend import Backend
@@ -62,11 +62,11 @@ class Primitive:
         lease._enter(self, task, sys._getframe(1), self._cancels)
         return lease
 
-    async def __aexit__(
+    def __aexit__(
         self, _: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    ) -> Coroutine[Any, Any, None]:
         block = find_block(self, sys._getframe(1))
-        await block.lease._exit(block, error)
+        return block.lease._exit(block, error)
 
     async def acquire(self) -> Lease:
         """Take the lock for no task in particular. The lease is renewed until it is released,
@@ -156,12 +156,9 @@ class Primitive:
 
     def __exit__(self, *_: object) -> None: ...
 
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, attribute):
-            hint = (
-                ": use `async with lock`, or `lease = await lock.acquire()` and `lease.release()`"
-            )
-            raise AttributeError(
-                f"{type(self).__name__} has no {attribute}{hint if attribute == 'release' else ''}"
-            )
+    @property
+    def release(self) -> NoReturn:
+        raise AttributeError(
+            f"{type(self).__name__} has no release(): use `async with lock`,"
+            " or `lease = await lock.acquire()` and `await lease.release()`"
+        )

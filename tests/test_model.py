@@ -30,6 +30,7 @@ class Machine(RuleBasedStateMachine):
         self.redis, self.modes = redis, modes
         self.model = Queue(START, [*LISTENERS, DEAF])
         self.claims = []
+        self.in_replies = []  # pushes that came with the reply to a release
         self.alarms = {}  # when each client will look again, by what it has been told
         redis.reset()
         for client in LISTENERS:
@@ -113,7 +114,12 @@ class Machine(RuleBasedStateMachine):
         # A lapsed holder's record may or may not be there still. Its own deadline has told it.
         lapsed = claim in self.model.holders and not self.model.holds(claim)
         expected = self.model.release(claim, fence)
-        assert self.redis.run(RELEASE, claim.token, fence) in (expected, 0 if lapsed else expected)
+        outcome = self.redis.run(RELEASE, claim.token, fence)
+        if isinstance(outcome, list):
+            outcome, *messages = outcome
+            if claim.client in self.model.connected:
+                self.in_replies += [(claim.client, message) for message in messages]
+        assert outcome in (expected, 0 if lapsed else expected)
 
     @precondition(lambda self: self.model.holders)
     @rule()
@@ -153,7 +159,8 @@ class Machine(RuleBasedStateMachine):
 
     def pushes_agree(self):
         model, told = self.model, []
-        for client, message in self.redis.pushes():
+        pushes, self.in_replies = self.redis.pushes() + self.in_replies, []
+        for client, message in pushes:
             if message.startswith("look "):
                 self.alarms[client] = model.now
             else:

@@ -65,10 +65,10 @@ class Wire:
             return self._flush()
         if patience < self.patience:
             self._watch(patience)
-        if len(outbox) == 1:
-            self._loop.call_soon(self._flush, context=self._context)
-        elif len(outbox) == _BATCH:
+        if len(pending) == 2 or len(outbox) == _BATCH:
             self._flush()
+        elif len(outbox) == 1:
+            self._loop.call_soon(self._flush, context=self._context)
 
     def _flush(self) -> None:
         data = b"".join(self._outbox)

@@ -163,7 +163,11 @@ async def test_a_block_wrapped_in_asynccontextmanager_raises_lock_lost(lock):
 
 async def test_leaving_from_another_task_is_an_error_that_points_to_acquire(lock):
     shared = lock()
+
+    async def leave():
+        await shared.__aexit__(None, None, None)
+
     async with shared as lease:
         with pytest.raises(RuntimeError, match=r"lock\.acquire\(\)"):
-            await soon(shared.__aexit__(None, None, None))
+            await soon(leave())
         lease.check()

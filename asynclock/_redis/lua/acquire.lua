@@ -8,8 +8,7 @@ local token, serial, may_queue, terms = ARGV[1], ARGV[2], ARGV[3] == '1', ARGV[4
 local not_a_lock = load_holders()
 if not_a_lock then return not_a_lock end
 
-local claim = with_terms(
-  {token = token, state = 'waiting', fence = 0, since = now, serial = serial}, terms)
+local claim = new_claim(token, 'waiting', 0, now, 0, serial, terms)
 claim.expires = now + claim.ttl
 
 -- Only a request after the first can find its own token.
@@ -44,7 +43,7 @@ if not waiting then
     return {claim.fence, claim.expires - now}
   end
   if not may_queue then return -1 end
-  local last = redis.call('ZRANGE', queue_key, -1, -1, 'WITHSCORES')[2]
+  local last = redis.call('ZRANGE', queue_key, '-1', '-1', 'WITHSCORES')[2]
   redis.call('ZADD', queue_key, 'NX', (last or 0) + 1, token)
   redis.call('HSET', waiters_key, token, encode(claim))
 end
@@ -52,7 +51,7 @@ end
 -- The waiter renews before half its ttl is over, so no alarm need be later than that. Grants
 -- last longer, which is why a hand-off seldom has to tell anyone but the next holder.
 look = math.min(look or held.look, now + math.floor(claim.ttl / 2))
-local first_alarm = redis.call('ZADD', alarms_key, look, claim.client) == 1
+local first_alarm = redis.call('ZADD', alarms_key, text(look), claim.client) == 1
 local left = redis.call('PTTL', queue_key)
 if first_alarm or left <= claim.ttl then
   redis.call('ZREMRANGEBYSCORE', alarms_key, '-inf', now - 1)

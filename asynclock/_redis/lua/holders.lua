@@ -9,27 +9,32 @@ local clock = redis.call('TIME')
 local now_us = clock[1] * 1000000 + clock[2]
 local now = math.floor(now_us / 1000)
 
-local function with_terms(claim, terms)
+-- Numbers as text. Lua's own conversion corrupts large ones, and any conversion is slow.
+local texts = {[0] = '0'}
+local function text(number)
+  texts[number] = texts[number] or string.format('%.0f', number)
+  return texts[number]
+end
+
+local function new_claim(token, state, fence, since, expires, serial, terms)
   local client, mode, ttl, grace, min_hold, max_hold =
-    terms:match('^(%S+) (%S+) (%d+) (%d+) (%d+) (%d+) ')
-  claim.terms, claim.client, claim.mode, claim.ttl = terms, client, mode, tonumber(ttl)
-  claim.grace, claim.min_hold, claim.max_hold =
-    tonumber(grace), tonumber(min_hold), tonumber(max_hold)
-  return claim
+    terms:match('^([^ ]+) ([^ ]+) (%d+) (%d+) (%d+) (%d+) ')
+  return {
+    token = token, state = state, fence = fence + 0, since = since + 0, expires = expires + 0,
+    serial = serial, terms = terms, client = client, mode = mode,
+    ttl = ttl + 0, grace = grace + 0, min_hold = min_hold + 0, max_hold = max_hold + 0,
+  }
 end
 
 local function decode(record)
   local token, state, fence, since, expires, serial, terms =
-    record:match('^asynclock1 (%S+) (%l+) (%d+) (%d+) (%d+) (%d+) (.*)')
-  return token and with_terms({
-    token = token, state = state, fence = tonumber(fence),
-    since = tonumber(since), expires = tonumber(expires), serial = serial,
-  }, terms)
+    record:match('^asynclock1 ([^ ]+) (%l+) (%d+) (%d+) (%d+) (%d+) ()')
+  return token and new_claim(token, state, fence, since, expires, serial, record:sub(terms))
 end
 
 local function encode(claim)
-  return string.format('asynclock1 %s %s %.0f %.0f %.0f %s ', claim.token, claim.state,
-    claim.fence, claim.since, claim.expires, claim.serial) .. claim.terms
+  return 'asynclock1 ' .. claim.token .. ' ' .. claim.state .. ' ' .. text(claim.fence) .. ' '
+    .. text(claim.since) .. ' ' .. text(claim.expires) .. ' ' .. claim.serial .. ' ' .. claim.terms
 end
 
 local function channel(client)
@@ -69,7 +74,7 @@ end
 local held = {count = 0, mode = nil, look = nil, sole = nil}
 
 local function save_header()
-  redis.call('HSET', lock_key, FORMAT, string.format('%s %.0f', held.mode, held.look))
+  redis.call('HSET', lock_key, FORMAT, held.mode .. ' ' .. text(held.look))
 end
 
 local function drop_holder(claim)
@@ -84,7 +89,7 @@ local function save_holder(claim)
   local look = next_look(claim) or now
   if claim.mode == 'exclusive' then
     held.mode, held.look, held.sole = claim.mode, look, claim
-    return redis.call('SET', lock_key, encode(claim), 'PXAT', last)
+    return redis.call('SET', lock_key, encode(claim), 'PXAT', text(last))
   end
   held.mode, held.look = claim.mode, math.min(held.look or look, look)
   redis.call('HSET', lock_key, claim.token, encode(claim))

@@ -5,8 +5,16 @@
 
 local queue_key, waiters_key, alarms_key = KEYS[3], KEYS[4], KEYS[5]
 
+-- If a script sets this, pushes for that client are added to it, to travel in the reply.
+local reply = nil
+
 local function push(client, message)
-  if client ~= '-' then redis.pcall('PUBLISH', channel(client), message) end
+  if client == '-' then return end
+  if reply and client == reply.client then
+    reply[#reply + 1] = message
+  else
+    redis.pcall('PUBLISH', channel(client), message)
+  end
 end
 
 -- A mutex, a read-write lock and a semaphore differ only here.
@@ -18,7 +26,7 @@ end
 
 local function grant(claim)
   claim.fence = math.max((redis.call('GET', fence_key) or 0) + 1, now_us)
-  redis.call('SET', fence_key, string.format('%.0f', claim.fence))
+  redis.call('SET', fence_key, text(claim.fence))
   -- A frozen waiter or a stray request must not get the longer holds: those start on an answer.
   claim.state = (claim.grace > 0 or claim.min_hold > 0) and 'offered' or 'held'
   claim.since = now
@@ -38,8 +46,8 @@ local function hand_off(claim)
   -- renewal, so a late push cannot meet a fresh deadline.
   local renewed = claim.expires - claim.ttl
   grant(claim)
-  push(claim.client, string.format('%s %s %s %.0f %.0f',
-    claim.state, claim.token, claim.serial, claim.fence, claim.expires - renewed))
+  push(claim.client, claim.state .. ' ' .. claim.token .. ' ' .. claim.serial .. ' '
+    .. text(claim.fence) .. ' ' .. text(claim.expires - renewed))
   dequeue(claim.token)
 end
 
@@ -58,7 +66,7 @@ end
 local function admit_waiters(caller)
   local position, is_connected = 0, {[caller or '-'] = true}
   while true do
-    local token = redis.call('ZRANGE', queue_key, position, position)[1]
+    local token = redis.call('ZRANGE', queue_key, text(position), text(position))[1]
     if not token then return nil end
     local record = redis.call('HGET', waiters_key, token)
     local claim = record and decode(record)
@@ -97,7 +105,7 @@ local function advance(caller, holders_changed)
   if held.count == 0 then return nil end
   local look = held.look
   if blocker and held.mode == 'read' then look = math.min(look, blocker.expires + 1) end
-  for _, client in ipairs(redis.call('ZRANGEBYSCORE', alarms_key, look + 1, '+inf')) do
+  for _, client in ipairs(redis.call('ZRANGEBYSCORE', alarms_key, '(' .. text(look), '+inf')) do
     redis.call('ZADD', alarms_key, look, client)
     push(client, 'look ' .. lock_key)
   end

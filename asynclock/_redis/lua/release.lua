@@ -1,5 +1,6 @@
 -- Ends a claim, whether it holds or waits, and lets in whoever is next.
 -- Returns 1 if it held under this fence, -1 if that hold was revoked, and otherwise 0.
+-- If there are pushes for the holder's own process, returns {that, push, ...}.
 -- Fence 0 withdraws a claim that nobody used, to which min_hold does not apply.
 
 local token, fence = ARGV[1], tonumber(ARGV[2])
@@ -18,5 +19,6 @@ else
     drop_holder(claim)
   end
 end
+reply = {outcome, client = claim and claim.client}
 advance(nil, true)
-return outcome
+return reply[2] and reply or outcome
