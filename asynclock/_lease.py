@@ -169,12 +169,13 @@ class Lease:
                 trace, entry = block.entry
                 trace.exited(entry)
             if not self._blocks and not self._released:
-                if isinstance(error, GeneratorExit):
-                    self._let_go()  # the garbage collector's way of closing allows no await
-                else:
+                self._let_go()
+                # The garbage collector's way of closing allows no await.
+                if not (hold.settled or isinstance(error, GeneratorExit)):
                     try:
-                        await self._release()
-                    except asyncio.CancelledError:
+                        await hold.change()
+                    except asyncio.CancelledError as cancel:
+                        await abandon(hold, cancel, used=True)
                         # An outer loss does not replace the body's own exception either.
                         if not (isinstance(error, Exception) and block.only_guard_cancelled()):
                             raise

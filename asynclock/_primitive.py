@@ -148,7 +148,7 @@ class Primitive:
     def _refuse_deadlock(self) -> NoReturn:
         raise RuntimeError(
             f"this task is inside a block that holds {self.name!r}, and would wait on itself for"
-            " ever. reentrant=True allows nesting, but no upgrade and no further names"
+            " ever. reentrant=True lets `async with` nest, with no upgrade and no further names"
         ) from None
 
     def __enter__(self) -> NoReturn:

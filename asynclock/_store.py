@@ -5,7 +5,7 @@ from time import monotonic
 
 from ._backend import Backend, first_answer_by
 from ._claim import Claim
-from ._errors import LockTimeout
+from ._errors import LockTimeout, LockUnavailable
 from ._hold import HELD, Hold, abandon
 from ._redis.clients import Client, database_of, pool_of, router_for
 from ._redis.failures import Refused, connect_failure
@@ -96,6 +96,7 @@ class Store(Backend):
         return Claim(session, name, keys, terms, task_name, until, answer_by)
 
     async def _acquire(self, name: str, terms: Terms, task_name: str, started: float) -> Hold:
+        overdue = False
         while True:
             now = monotonic()
             answer_by = first_answer_by(started, now)
@@ -114,6 +115,9 @@ class Store(Backend):
                     raise LockTimeout(name, f"it was not free within {terms.wait:g} s")
                 raise failure_of(name, claim.error)
             claim.leave(used=False, within=0)  # lost before this task got to run
+            if overdue:
+                raise LockUnavailable(name, "each grant was lost before this task got to run")
+            overdue = monotonic() > started + max(terms.wait, 1)
 
     async def _inspect(self, name: str, with_waiters: bool) -> Snapshot:
         keys = keys_of(self._prefix, name)

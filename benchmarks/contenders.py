@@ -53,6 +53,11 @@ def lock(setup):
     return lambda name: asynclock.Lock(store, name, ttl=setup.ttl)
 
 
+def graceful_lock(setup):
+    store = setup.store()
+    return lambda name: asynclock.Lock(store, name, ttl=setup.ttl, stall_grace=30)
+
+
 def traced_lock(setup):
     """Every span and metric is recorded by the OpenTelemetry SDK; none is exported."""
     from opentelemetry import metrics, trace

@@ -45,13 +45,20 @@ async def _enter_on_request(pipe, contender, setup, name):
         await report_and_wait(pipe, time.monotonic())
 
 
-def held(setup, count, seconds):
-    """Hold `count` locks at the default `ttl`: how many are lost, and at what cost."""
-    with running((_hold, setup, count, seconds)) as (worker,):
+def held(setup, count, seconds, busy=False):
+    """Hold `count` locks, on an idle or a busy loop: how many are lost, and at what cost."""
+    with running((_hold, setup, count, seconds, busy)) as (worker,):
         return worker.receive(seconds)
 
 
-async def _hold(pipe, setup, count, seconds):
+async def _compute(until):
+    while (now := time.monotonic()) < until:
+        while time.monotonic() < now + 0.001:
+            pass
+        await asyncio.sleep(0)
+
+
+async def _hold(pipe, setup, count, seconds, busy):
     store = setup.store()
     stem = f"{setup.prefix}{uuid.uuid4().hex[:6]}:"
 
@@ -62,7 +69,7 @@ async def _hold(pipe, setup, count, seconds):
         return results
 
     async def acquire(number):
-        return await asynclock.Lock(store, f"{stem}{number}").acquire()
+        return await asynclock.Lock(store, f"{stem}{number}", ttl=setup.ttl).acquire()
 
     await (await acquire("first")).release()
     gc.collect()
@@ -73,7 +80,8 @@ async def _hold(pipe, setup, count, seconds):
     tracemalloc.stop()
 
     began, used = time.monotonic(), time.process_time()
-    await asyncio.sleep(seconds)
+    load = [_compute(began + seconds) for _ in range(10 if busy else 0)]
+    await asyncio.gather(asyncio.sleep(seconds), *load)
     cpu = (time.process_time() - used) / (time.monotonic() - began)
 
     async def lost(number):

@@ -132,6 +132,20 @@ def replica(session):
     return "200 names, one replica", [faster("redis-py with none", ours, theirs, 3)]
 
 
+def takeover(session):
+    setup = replace(session.setup, ttl=1)
+    duration, count = 60 * session.scale, max(1, session.many // 10)
+    figures = probes.held(setup, count, duration, busy=True)
+    kills = [probes.takeover(contenders.graceful_lock, setup) for _ in range(session.rounds)]
+    session.runs |= {"held": [figures], "kills": kills}
+    worst = max(kill["takeover"] for kill in kills)
+    held = f"{count:,} held for {duration:.3g} s"
+    return "ttl=1", [
+        check("locks lost on a busy loop", held, figures["lost"], str, "=", 0),
+        check("worst takeover after kill -9", "stall_grace=30", worst, seconds, "<=", 1.2),
+    ]
+
+
 def semaphore(session):
     figures = session.measure(
         asynclock=(contenders.semaphore, PERMITS),
@@ -173,7 +187,7 @@ def telemetry(session):
 
 ROWS = {
     row.__name__: row
-    for row in (single, names, hot, held, waiters, replica, semaphore, rwlock, telemetry)
+    for row in (single, names, hot, held, waiters, replica, takeover, semaphore, rwlock, telemetry)
 }
 
 
