@@ -308,6 +308,8 @@ class Claim(Hold):
     def _leave_line(self) -> None:
         if self._line is not None:
             self._session.leave_line(self, self._line)
+            if self._again and self._line.waiters:  # the look that we owed falls to the next
+                self._line.set_alarm(0)
             self._line = None
 
     # Holding
@@ -393,6 +395,11 @@ class Claim(Hold):
         self._until = monotonic() + self.terms.longest
         self._session.watchdog.schedule(self, self._until)
         self._changed()
+
+    def disown(self) -> None:
+        """In a forked child: the claim is the parent's, so neither trust nor release it."""
+        self.state, self._deadline, self._stored = LOST, 0.0, False
+        self.cause = "it belongs to the process that this one was forked from"
 
     def _expire(self, now: float) -> None:
         if now >= self._until:

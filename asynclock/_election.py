@@ -71,6 +71,9 @@ class Election:
         if not callable(work):
             raise TypeError(f"work must be an async function, not {type(work).__name__}")
         lock = self._stand(self.candidate)  # the pid may have changed in a fork
+        task = asyncio.current_task()
+        assert task is not None
+        cancels = task.cancelling()
         while True:
             lease, finished = None, False
             try:
@@ -81,6 +84,8 @@ class Election:
             except (LockLost, ExceptionGroup) as error:
                 if finished or not self._is_our_loss(error):
                     raise
+                if task.cancelling() > cancels:  # the loss came out of an outside cancel's cleanup
+                    raise asyncio.CancelledError from error
             except LockUnavailable as error:
                 if lease is not None or is_lasting(error.__cause__):
                     raise

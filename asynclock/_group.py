@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from time import monotonic
 
-from ._hold import HELD, LEAVING, LOST, REVOKED, Hold
+from ._hold import HELD, LEAVING, LOST, Hold
 
 
 class Group(Hold):
@@ -65,7 +65,7 @@ class Group(Hold):
     def _on_lost(self, part: Hold) -> None:
         if part in self._alive:
             self._alive = tuple(other for other in self._alive if other is not part)
-            if len(self._alive) < self.needed or part.cause == REVOKED:
+            if len(self._alive) < self.needed:
                 self.error = part.error
                 self.lose(part.cause)
                 if self.parent is None:  # nothing has run under it
@@ -95,7 +95,7 @@ class Group(Hold):
         if part is not None and part.settled and part in self._awaited:
             (self._done if part.cause is None else self._missed).add(part)
             too_few = len(self._awaited) - len(self._missed) < self.needed
-            if self.cause is None and part.cause is not None and (too_few or part.cause == REVOKED):
+            if self.cause is None and too_few:
                 self.cause = part.cause
         if len(self._done) >= self.needed or len(self._done) + len(self._missed) == len(
             self._awaited

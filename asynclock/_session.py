@@ -184,6 +184,11 @@ class Session:
         while self.closed and monotonic() < limit and await self.tasks.still_busy_after(0.1):
             pass
 
+    def disown(self) -> None:
+        for claim in self.claims.values():
+            claim.disown()
+        self.claims.clear()
+
     def reopen(self) -> None:
         self.closed = self.watchdog.closing = False
 

@@ -1,7 +1,10 @@
 """Store: the settings of one Redis deployment, and its sessions."""
 
 import asyncio
+import os
+import sys
 from time import monotonic
+from weakref import WeakSet
 
 from ._backend import Backend, first_answer_by
 from ._claim import Claim
@@ -56,10 +59,9 @@ class Store(Backend):
         self._identity = (database_of(redis), prefix)
         settings = Settings(self._prefix, replicas, allow_eviction, restart_grace)
         self._make_router = router_for(redis, settings)
-        # A forked child keeps its parent's sessions here, untouched: closing their sockets
-        # would unregister them from the selector that the parent still uses.
         self._sessions: dict[asyncio.AbstractEventLoop, Session] = {}
         self._warned = False
+        _stores.add(self)
 
     async def aclose(self) -> None:
         await self._session().aclose()
@@ -132,6 +134,23 @@ class Store(Backend):
             return await scan_names(self._session().router, self._prefix, pattern, CALL_TIMEOUT)
         except Exception as error:
             raise failure_of(pattern, connect_failure(error)) from None
+
+
+_stores: WeakSet[Store] = WeakSet()
+# Never freed: closing their sockets would unregister them from the parent's selector too.
+_inherited: list[Session] = []
+
+
+def _after_fork() -> None:
+    for store in _stores:
+        for session in store._sessions.values():
+            session.disown()
+            _inherited.append(session)
+        store._sessions = {}
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def backend_of(redis: Client | Backend) -> Backend:

@@ -1,9 +1,21 @@
 """The logger, and the hook that `asynclock.otel` fills."""
 
 import logging
-from typing import Protocol
+import traceback
+from typing import Any, Protocol
 
-log = logging.getLogger("asynclock")
+
+class _Log(logging.LoggerAdapter[logging.Logger]):
+    """Never raises. Logging contains a handler's failure, but not a filter's."""
+
+    def log(self, *args: Any, **options: Any) -> None:
+        try:
+            super().log(*args, stacklevel=2, **options)
+        except Exception:
+            traceback.print_exc()
+
+
+log = _Log(logging.getLogger("asynclock"))
 
 
 class Trace(Protocol):

@@ -82,5 +82,12 @@ class Watchdog:
                 for item in self._batches.pop(when):
                     if item.due == when:
                         item.due = inf
-                        item.tick(now)
+                        self._tick(item, now)
         self._running = False
+
+    def _tick(self, item: Timed, now: float) -> None:
+        try:
+            item.tick(now)
+        except Exception as error:  # all the other locks depend on this task
+            problem = {"message": "asynclock's watchdog met an error", "exception": error}
+            self._tasks.loop.call_exception_handler(problem)

@@ -102,7 +102,7 @@ class Queue:
 
     def revoke(self):
         holders = list(filter(self.holds, self.holders))
-        self.holders = [claim for claim in holders if claim.state != "released"]
+        self.holders = [claim for claim in holders if claim.state not in ("released", "offered")]
         for claim in self.holders:
             claim.state = "revoked"
             self.pushes.append((claim.client, f"revoked {claim.token}"))

@@ -1,6 +1,8 @@
 """What a task can do right after a block has ended in an unusual way."""
 
 import asyncio
+import subprocess
+import sys
 
 from asynclock import Election, Lock
 
@@ -35,3 +37,23 @@ async def test_a_leader_campaigns_again_when_a_task_group_wraps_its_loss(redis, 
         return len(terms)
 
     assert await election.run(work) == 2
+
+
+def test_a_lease_does_not_pass_its_check_in_a_forked_child(server):
+    program = """
+import asyncio, os, sys
+from redis.asyncio import Redis
+from asynclock import Lock
+
+async def main():
+    async with Lock(Redis.from_url(sys.argv[1]), "name") as lease:
+        if os.fork() == 0:
+            print("child", lease.remaining > 0, flush=True)
+            os._exit(0)
+        os.wait()
+        print("parent", lease.remaining > 0)
+
+asyncio.run(main())
+"""
+    output = subprocess.check_output([sys.executable, "-c", program, server.url], text=True)
+    assert output.splitlines() == ["child False", "parent True"]

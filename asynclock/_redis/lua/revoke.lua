@@ -7,7 +7,7 @@ if not_a_lock then return not_a_lock end
 drop_expired_holders()
 local holders = all_holders()
 for _, claim in ipairs(holders) do
-  if claim.state == 'released' then
+  if claim.state == 'released' or claim.state == 'offered' then -- nothing runs under these
     drop_holder(claim)
   else
     claim.state = 'revoked'
