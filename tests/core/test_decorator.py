@@ -3,7 +3,7 @@
 import inspect
 from types import SimpleNamespace
 
-import httpx
+import httpx2
 import pytest
 from fastapi import FastAPI
 from redis.asyncio import Redis
@@ -117,7 +117,9 @@ async def test_a_fastapi_route_keeps_its_parameters_and_runs_under_the_lock(redi
     async def ship(order_id: int, express: bool = False):
         return {"held": held(), "express": express}
 
-    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://app") as web:
+    async with httpx2.AsyncClient(
+        transport=httpx2.ASGITransport(app), base_url="http://app"
+    ) as web:
         response = await web.post("/orders/042?express=1")
         assert response.json() == {"held": ["asynclock:order:42"], "express": True}
         assert (await web.post("/orders/forty")).status_code == 422
