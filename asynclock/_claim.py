@@ -7,9 +7,18 @@ from typing import TYPE_CHECKING, Any
 from redis.exceptions import AskError
 
 from . import _telemetry
-from ._hold import HELD, LEAVING, LOST, PATIENT, REVOKED, WAITING, Hold
+from ._hold import HELD, LEAVING, LOST, PATIENT, REVOKED, STALLED, WAITING, Hold
 from ._line import Line
-from ._redis.failures import READY, Broken, Restarted, Unreachable, describe, is_migrating, may_pass
+from ._redis.failures import (
+    NO_ANSWER,
+    READY,
+    Broken,
+    Restarted,
+    Unreachable,
+    describe,
+    is_migrating,
+    may_pass,
+)
 from ._redis.keys import Keys
 from ._redis.link import Link
 from ._redis.scripts import ACQUIRE, EXTEND, RELEASE
@@ -293,7 +302,7 @@ class Claim(Hold):
 
     def _give_up(self, now: float) -> None:
         if self.error is None and self._answer_by:
-            self.error = TimeoutError("Redis did not answer in time")
+            self.error = TimeoutError(NO_ANSWER)
         if self.error is None and self.link is not None:
             self.error = self.link.replication.recent_failure(now)
         if self.error is not None:
@@ -390,7 +399,7 @@ class Claim(Hold):
             cause = f"it was held for max_hold ({self.terms.max_hold:g} s)"
         elif cause is None and self.error is not None:
             cause = f"it could not be renewed in time: {describe(self.error)}"
-        self.cause = cause or "it was not renewed in time: the process or Redis stalled"
+        self.cause = cause or STALLED
         # Stay on the books while the key may live, so that our connection stays open too.
         self._until = monotonic() + self.terms.longest
         self._session.watchdog.schedule(self, self._until)
@@ -462,7 +471,7 @@ class Claim(Hold):
     def _settle(self) -> None:
         self.settled = True
         if self._stored and self.cause is None:
-            problem = self.error or TimeoutError("Redis did not answer in time")
+            problem = self.error or TimeoutError(NO_ANSWER)
             if self._used:
                 log.warning(
                     "lock %r is not released yet, and will be or expire: %s",

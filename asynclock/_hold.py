@@ -12,6 +12,7 @@ LOST: Final = "lost"  # no longer renewed or trusted, but the key may still be t
 LEAVING: Final = "leaving"
 
 REVOKED = "it was revoked"
+STALLED = "it was not renewed in time: the process or Redis stalled"
 
 # How long a caller waits to hear that Redis has let go. Retries go on without it.
 PATIENT = 1.0

@@ -10,7 +10,7 @@ from typing import Any, Self
 from ._block import Block, find_block
 from ._errors import LockLost
 from ._guard import guards
-from ._hold import HELD, HURRIED, PATIENT, Hold, abandon
+from ._hold import HELD, HURRIED, PATIENT, STALLED, Hold, abandon
 from ._telemetry import Trace, log
 
 
@@ -144,8 +144,7 @@ class Lease:
     def _loss(self) -> LockLost:
         hold = self._hold
         if hold.cause is None:
-            stalled = "it was not renewed in time: the process or Redis stalled"
-            return LockLost(self.name, "it has been released" if self._released else stalled)
+            return LockLost(self.name, "it has been released" if self._released else STALLED)
         loss = LockLost(self.name, hold.cause)
         if hold.error is not None:
             loss.__cause__ = hold.error
@@ -169,13 +168,12 @@ class Lease:
                 trace, entry = block.entry
                 trace.exited(entry)
             if not self._blocks and not self._released:
-                self._let_go()
-                # The garbage collector's way of closing allows no await.
-                if not (hold.settled or isinstance(error, GeneratorExit)):
+                if isinstance(error, GeneratorExit):
+                    self._let_go()  # the garbage collector's way of closing allows no await
+                else:
                     try:
-                        await hold.change()
-                    except asyncio.CancelledError as cancel:
-                        await abandon(hold, cancel, used=True)
+                        await self._release()
+                    except asyncio.CancelledError:
                         # An outer loss does not replace the body's own exception either.
                         if not (isinstance(error, Exception) and block.only_guard_cancelled()):
                             raise

@@ -10,6 +10,7 @@ from ._group import Group
 from ._hold import HELD, HURRIED, Hold, abandon
 from ._primitive import Primitive
 from ._redis.clients import Client
+from ._redis.failures import NO_ANSWER
 from ._terms import Options, Terms, check_name
 
 
@@ -53,5 +54,5 @@ class MultiLock(Primitive):
                 raise
             group.leave(used=False, within=HURRIED)
             if monotonic() >= started + max(terms.wait, 1):
-                reason = group.cause or "Redis did not answer in time"
+                reason = group.cause or NO_ANSWER
                 raise LockUnavailable(self.name, f"a name could not be kept: {reason}")

@@ -17,7 +17,7 @@ from ._claim import Claim
 from ._errors import LockError, LockUnavailable
 from ._hold import LOST, PATIENT, REVOKED, WAITING
 from ._line import Line
-from ._redis.failures import READY, Again, Broken, Refused, describe, is_migrating
+from ._redis.failures import NO_ANSWER, READY, Again, Broken, Refused, describe, is_migrating
 from ._redis.keys import Keys
 from ._redis.link import Link, Tenant
 from ._redis.router import Router
@@ -121,7 +121,7 @@ class Session:
 
     async def call(self, name: str, script: Script, keys: Keys, *arguments: bytes) -> Any:
         """Run a script that belongs to no claim. Only INSPECT is safe to run twice."""
-        error: Exception = TimeoutError("Redis did not answer in time")
+        error: Exception = TimeoutError(NO_ANSWER)
         with suppress(TimeoutError):
             async with asyncio.timeout(CALL_TIMEOUT):
                 while True:

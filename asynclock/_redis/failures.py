@@ -4,6 +4,8 @@ import re
 
 from redis import exceptions
 
+NO_ANSWER = "Redis did not answer in time"
+
 
 class Again(Exception):
     """Nothing ran, and sending the request again now should work."""
@@ -68,6 +70,10 @@ def describe(error: BaseException) -> str:
     # Redis quotes the arguments of a command that it does not know, and that can be AUTH.
     text = str(error).partition(", with args beginning with")[0]
     return text or ("no answer in time" if isinstance(error, TimeoutError) else repr(error))
+
+
+def connection_lost(error: Exception) -> Broken:
+    return Broken(f"lost the connection to Redis: {describe(error)}")
 
 
 def connect_failure(error: Exception) -> Exception:

@@ -11,7 +11,7 @@ from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 
 from .connections import Dialed, hang_up
-from .failures import READY, Again, Broken, connect_failure, describe, is_deposed
+from .failures import READY, Again, Broken, connect_failure, connection_lost, describe, is_deposed
 from .handshake import Greeting, greet, roll_call
 from .keys import channel_of
 from .primaries import Location, Primary
@@ -163,7 +163,7 @@ class Link:
             try:
                 reply = await self._connections[1].read_response(disconnect_on_error=False)
             except Exception as error:
-                return self.close(Broken(f"lost the connection to Redis: {describe(error)}"))
+                return self.close(connection_lost(error))
             self._pings = 0
             if reply[0] == b"message":
                 self._tenant.on_push(self, reply[2])

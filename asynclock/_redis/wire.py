@@ -10,7 +10,7 @@ from hiredis import pack_command
 from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 
-from .failures import Broken, describe
+from .failures import connection_lost
 
 Callback = Callable[[Any], None]  # gets a reply, or an exception in its place
 Command = tuple[Any, ...]
@@ -111,7 +111,7 @@ class Wire:
 
     def _fail(self, error: Exception) -> None:
         if self._open:
-            self._on_failure(Broken(f"lost the connection to Redis: {describe(error)}"))
+            self._on_failure(connection_lost(error))
 
     def close(self) -> list[Callback]:
         """Stop, and hand back the requests that will get no reply."""
