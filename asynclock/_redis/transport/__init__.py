@@ -1,0 +1,1 @@
+"""Connections, topologies and replication. Only `adapter` knows a client library."""
