@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 from benchmarks import contention, probes, relay, services
 from benchmarks.contenders import CONTENDERS, ON_REDIS
 from benchmarks.contention import Workload, medians
+from benchmarks.rig.servers import HOST
 from benchmarks.units import seconds
 from benchmarks.workers import Failed
-from tests.support.servers import HOST
 
 TAKEOVER_TTL = 2  # the shortest lease that etcd grants
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from redis import Redis
 
 from benchmarks.contenders import Setup
+from benchmarks.rig.servers import HOST, Child, Server, free_port, until
 from benchmarks.workers import Failed
-from tests.support.servers import HOST, Child, Server, free_port, until
 
 ZOOKEEPER_JAR = Path("/usr/share/java/zookeeper.jar")
 PACKAGES = ("asynclock", "redis", "pottery", "redis-lock-py", "redis-fifo-lock", "aetcd", "kazoo")

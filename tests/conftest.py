@@ -1,10 +1,16 @@
 import signal
 import uuid
+from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
-from tests.support.proxy import Proxy
-from tests.support.servers import Server
+from asynclock import Lock, Store
+from benchmarks.rig.proxy import Proxy
+from benchmarks.rig.servers import Server
+from tests.support.actors import LONG, cycle
+
+pytest_plugins = ["tests.support.stray_errors"]
 
 # A background job or nohup ignores these, and the programs under test would inherit that.
 # A handler is not inherited.
@@ -13,10 +19,15 @@ for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP):
         signal.signal(number, lambda *_: None)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "server(*args, config): how the `server` fixture starts")
+
+
 @pytest.fixture
-def server():
+def server(request):
     """A fresh redis-server that the test may do anything to."""
-    with Server() as server:
+    mark = request.node.get_closest_marker("server") or pytest.mark.server
+    with Server(*mark.args, **mark.kwargs) as server:
         yield server
 
 
@@ -35,3 +46,68 @@ def proxy(server):
 @pytest.fixture
 def name():
     return f"order:{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture
+def key(name):
+    return f"asynclock:{name}"
+
+
+@pytest.fixture
+def lock(redis, name):
+    """Makes a Lock on the test's name. By default, no renewal or expiry comes into the test."""
+    return partial(Lock, redis, name, ttl=LONG)
+
+
+@pytest.fixture
+def rival(redis, name):
+    """As `lock`, in a store of its own, as another process would have."""
+    return partial(Lock, Store(redis), name, ttl=LONG)
+
+
+@pytest.fixture
+async def remote(proxy, name):
+    """As `lock`, through the proxy, with its connections open."""
+    async with proxy.client() as client:
+        await cycle(Lock(client, name))
+        yield partial(Lock, client, name, ttl=LONG)
+
+
+@pytest.fixture
+def leftovers(server, name):
+    """Lists the keys of the test's name: the lock's and its queue's."""
+    return lambda: server.admin.keys(f"*{name}*")
+
+
+@pytest.fixture
+async def far_store(proxy, name):
+    """A store behind the proxy, with its connections open."""
+    async with proxy.client() as client, Store(client, replicas=0) as store:
+        await cycle(Lock(store, name))
+        yield store
+        proxy.heal()
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def stream(server, stack):
+    """The proxy through which `server.replicas[0]` follows. After `hold_replies()` that replica
+    stays online and prompt, but gets no write and so acknowledges none."""
+    stream = stack.enter_context(Proxy(server.port))
+    server.add_replica(via=stream)
+    return stream
+
+
+@pytest.fixture
+def servers(stack):
+    return [stack.enter_context(Server()) for _ in range(3)]
+
+
+@pytest.fixture
+def proxies(servers, stack):
+    return [stack.enter_context(Proxy(server.port)) for server in servers]

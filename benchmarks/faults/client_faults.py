@@ -5,7 +5,7 @@ import signal
 import time
 from contextlib import contextmanager, suppress
 
-from tests.support.servers import until
+from benchmarks.rig.servers import until
 
 from .history import TTL
 from .scene import fault

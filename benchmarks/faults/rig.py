@@ -7,8 +7,8 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from tests.support.proxy import Proxy
-from tests.support.servers import Child, Server, until
+from benchmarks.rig.proxy import Proxy
+from benchmarks.rig.servers import Child, Server, until
 
 from .history import Journal
 from .topologies import TOPOLOGIES

@@ -3,7 +3,7 @@
 import signal
 import time
 
-from tests.support.topologies import role
+from benchmarks.rig.topologies import role
 
 from .history import TTL
 from .rig import WORKERS, key_of

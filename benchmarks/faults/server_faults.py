@@ -3,8 +3,8 @@
 import time
 from contextlib import contextmanager
 
-from tests.support.servers import HOST, until
-from tests.support.topologies import role
+from benchmarks.rig.servers import HOST, until
+from benchmarks.rig.topologies import role
 
 from . import holes
 from .client_faults import frozen

@@ -1,7 +1,7 @@
 """The four topologies behind one interface: `servers`, `primary(key)` and `settle()`."""
 
-from tests.support.proxy import Proxy
-from tests.support.topologies import Cluster, SentinelGroup, Topology
+from benchmarks.rig.proxy import Proxy
+from benchmarks.rig.topologies import Cluster, SentinelGroup, Topology
 
 
 class Single(Topology):

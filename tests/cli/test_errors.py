@@ -7,8 +7,8 @@ import pytest
 
 from asynclock._cli import text
 from asynclock._cli.commands import execute
+from benchmarks.rig.servers import Server
 from tests.cli.support import UNAVAILABLE, USAGE, one_line
-from tests.support.servers import Server
 
 
 @pytest.fixture

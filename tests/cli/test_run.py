@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from asynclock import Lock
+from benchmarks.rig.servers import until
 from tests.cli.support import BUSY, COMMAND, UNAVAILABLE, alive, linux_only, one_line
-from tests.support.servers import until
 from tests.support.waiting import queued
 
 KEY = "asynclock:job"

@@ -7,8 +7,8 @@ import termios
 import pytest
 
 from asynclock import Lock
+from benchmarks.rig.servers import until
 from tests.cli.support import LOST, Terminal, alive, state
-from tests.support.servers import until
 
 CTRL_C, CTRL_Z = "\x03", "\x1a"
 

@@ -4,9 +4,9 @@ from contextlib import ExitStack
 
 import trustme
 
+from benchmarks.rig.servers import Server, free_port, until
+from benchmarks.rig.topologies import Cluster, SentinelGroup
 from tests.cli.support import LOST
-from tests.support.servers import Server, free_port, until
-from tests.support.topologies import Cluster, SentinelGroup
 
 
 def exercise(cli, *options):

@@ -7,10 +7,9 @@ from contextlib import ExitStack
 import pytest
 import uvloop
 
+from benchmarks.rig.servers import Server
+from benchmarks.rig.topologies import Cluster, SentinelGroup
 from tests.contract.sites import KINDS, ClusterSite, Contest, FakeServer, QuorumSite, Site
-from tests.support.observing import no_stray_errors  # noqa: F401
-from tests.support.servers import Server
-from tests.support.topologies import Cluster, SentinelGroup
 
 NO_FAILOVER = 120  # tests here freeze servers, and the next test needs the same primaries
 

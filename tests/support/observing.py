@@ -3,17 +3,6 @@
 import logging
 from time import monotonic
 
-import pytest
-
-
-@pytest.fixture(autouse=True)
-def no_stray_errors(caplog):
-    """An exception in a callback or a background task is only logged, so look for it there."""
-    yield
-    records = caplog.get_records("call") + caplog.records
-    errors = [r for r in records if r.name == "asyncio" and r.levelno >= logging.ERROR]
-    assert not errors, logging.Formatter().format(errors[0])
-
 
 def warned(caplog, text=""):
     """The library's warnings that contain this text."""

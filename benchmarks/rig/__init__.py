@@ -1,0 +1,1 @@
+"""Real servers, topologies and proxies on loopback, for the benchmarks and the tests."""
