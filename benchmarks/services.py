@@ -16,7 +16,7 @@ from pathlib import Path
 from redis import Redis
 
 from benchmarks.contenders import Setup
-from benchmarks.rig.servers import HOST, Child, Server, free_port, until
+from benchmarks.rig.servers import HOST, PROGRAM, Child, Server, free_port, until
 from benchmarks.workers import Failed
 
 ZOOKEEPER_JAR = Path("/usr/share/java/zookeeper.jar")
@@ -50,8 +50,8 @@ def replicated_redis():
 
 
 def _new_redis():
-    if not shutil.which("redis-server"):
-        raise Failed("redis-server is not on PATH: install it, or run `make bench`")
+    if not shutil.which(PROGRAM):
+        raise Failed(f"{PROGRAM} is not on PATH: install it, or run `make bench`")
     return Server()
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from .history import Hold
 
@@ -43,9 +43,19 @@ def overlaps(name, holds):
     for hold in holds:
         valid = [other for other in valid if other.end > hold.start] + [hold]
         modes = {each.mode for each in valid}
-        if len(modes) > 1 or (modes != {"read"} and len(valid) > hold.limit):
+        if len(modes) > 1 or (modes != {"read"} and _over_a_limit(valid, hold)):
             detail = " and ".join(each.id for each in valid) + " were valid together"
             yield Violation(OVERLAP, name, hold.start, detail, tuple(valid))
+
+
+def _over_a_limit(valid, newest):
+    """Whether `newest` makes some lease's permits, with those granted before it, pass its limit.
+
+    Limits may differ, and leases may be entered out of grant order, so the fences give the order.
+    """
+    granted = sorted(valid, key=lambda hold: hold.fence or 0)
+    totals = list(zip(granted, accumulate(hold.permits for hold in granted), strict=True))
+    return any(total > hold.limit for hold, total in totals[granted.index(newest) :])
 
 
 def fence_disorder(name, holds):

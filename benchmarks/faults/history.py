@@ -30,6 +30,7 @@ class Hold:
     min_hold: float = 0
     left: float = math.inf
     lost: bool = False
+    permits: int = 1
 
     @property
     def end(self):

@@ -1,5 +1,9 @@
 """The four topologies behind one interface: `servers`, `primary(key)` and `settle()`."""
 
+from contextlib import suppress
+
+from redis import ResponseError
+
 from benchmarks.rig.proxy import Proxy
 from benchmarks.rig.topologies import Cluster, SentinelGroup, Topology
 
@@ -51,7 +55,8 @@ class PartitionableGroup(SentinelGroup):
         # With the stock periods a deposed primary lingers for up to 20 s, not for 2 or 3.
         periods = ("info-period", 1000, "publish-period", 500, "tilt-period", 1000)
         for sentinel in self.sentinels:
-            sentinel.admin.execute_command("SENTINEL", "DEBUG", *periods)
+            with suppress(ResponseError):  # before Redis 7 the run only takes longer
+                sentinel.admin.execute_command("SENTINEL", "DEBUG", *periods)
 
 
 TOPOLOGIES = {

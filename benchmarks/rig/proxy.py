@@ -8,7 +8,8 @@ import threading
 
 import redis.asyncio
 
-from benchmarks.rig.servers import HOST, free_port
+from benchmarks.rig.disguise import Disguise, Refusal, Translator, field_edit
+from benchmarks.rig.servers import HOST, free_port, running_pids
 
 EOF = b""
 
@@ -48,9 +49,15 @@ class Proxy:
     """`with Proxy(server.port) as proxy`. It runs in a thread of its own; any thread controls it.
 
     `at` is the loopback `(host, port)` to listen on. Faults add up, and last until `heal()`.
+
+    A server behind a proxy looks remote, and a young remote server grants nothing. So INFO adds a
+    day to the uptime of every `Server` that was running when the proxy was made, unless
+    `aged=False`. One that starts or restarts later shows its true uptime.
     """
 
-    def __init__(self, port, at=None):
+    def __init__(self, port, at=None, aged=True):
+        self._disguise = Disguise()
+        self._disguise.aged = running_pids() if aged else set()
         self.target = port
         self.host, self.port = at or (HOST, free_port(self))
         self.url = f"redis://{self.host}:{self.port}"
@@ -86,6 +93,48 @@ class Proxy:
     def client(self, **options):
         """A new asyncio client with redis-py's defaults. The caller closes it."""
         return redis.asyncio.Redis(host=self.host, port=self.port, **options)
+
+    @control
+    def move_to(self, server):
+        """Lead new connections to another server, as DNS or a Kubernetes Service does.
+
+        Open connections stay where they are.
+        """
+        self.target = server.port
+
+    @control
+    def age_servers(self):
+        """Make every `Server` that is running now look a day older."""
+        self._disguise.aged = running_pids()
+
+    @control
+    def edit_info(self, section="", /, **changes):
+        """Change fields in INFO replies: `edit_info(run_id=None, role="active-replica")`.
+
+        `None` drops a field, a function maps its text, and any other value replaces it. With a
+        `section`, a missing field is added there: `edit_info("replication", slave0="ip=...")`.
+        Edits add up and outlast `heal()`. INFO inside MULTI or a script is not changed.
+        """
+        self._disguise.edits.append(field_edit(section, changes))
+
+    @control
+    def answer_with_error(self, command, error=None, *, containing=b"", times=None):
+        """Answer a command, such as "WAIT" or "CONFIG GET", with an error and do not run it.
+
+        `error` starts with its code, and by default says that the command is unknown. Replies stay
+        in order. `containing` narrows it to requests with these bytes in an argument, and `times`
+        to the next so many. It outlasts `heal()`. The result's `.count` says how often it struck.
+        To refuse a command inside scripts, take it from the user: `ACL SETUSER default -time`.
+        """
+        error = error or f"ERR unknown command '{command}'"
+        self._disguise.refusals.append(Refusal(command, error, containing, times))
+        return self._disguise.refusals[-1]
+
+    @control
+    def unmask(self):
+        """Undo every `edit_info` and `answer_with_error`."""
+        self._disguise.edits.clear()
+        self._disguise.refusals.clear()
 
     @control
     def delay(self, seconds):
@@ -214,6 +263,7 @@ class _Link:
         self.client, self.server = _End(self), _End(self)
         self.severed, self.subscribed = proxy._swallow_new, False
         self._tail, self._dropping = b"", None
+        self._translator = Translator(proxy._disguise)
         proxy.accepted += 1
         proxy._links.add(self)
         self._connecting = self.loop.create_task(self._connect())
@@ -238,7 +288,8 @@ class _Link:
             self.close()
             dropped.set_result(data)
         other = self.server if end is self.client else self.client
-        if not self.severed:
+        translate = self._translator.requests if end is self.client else self._translator.replies
+        if not self.severed and (data == EOF or (data := translate(data))):
             other.outbox.append((self.loop.time() + self.proxy._delay, data))
             if self.proxy._delay:
                 self.loop.call_later(self.proxy._delay + 0.001, self.flush)

@@ -20,6 +20,16 @@ from redis.retry import Retry
 HOST = "127.0.0.1"
 # Below the ephemeral range, so no outgoing connection takes a port while its server is down.
 PORTS = range(12000, 32000)
+BUS_OFFSET = 10000  # a Cluster node also listens this far above its port
+# The program behind every `Server`: ASYNCLOCK_TEST_SERVER=valkey-server, or a path.
+PROGRAM = os.environ.get("ASYNCLOCK_TEST_SERVER") or "redis-server"
+
+# Arguments for `Server`. With RDB it saves at a clean stop and at `checkpoint()`, not in between.
+RDB = ("--save", "86400 1")
+AOF = ("--appendonly", "yes", "--appendfsync", "everysec")
+AOF_ALWAYS = ("--appendonly", "yes", "--appendfsync", "always")
+
+_started = weakref.WeakSet()
 
 
 def until(predicate, timeout=20):
@@ -37,21 +47,36 @@ def until(predicate, timeout=20):
         time.sleep(0.01)
 
 
-def free_port(owner=None):
-    """A TCP port that no other caller in any process gets while `owner`, or this process, lives."""
-    for port in random.SystemRandom().sample(PORTS, 200):
-        # The UDP port of the same number is the reservation: exclusive, and gone with the process.
-        with socket.socket(type=socket.SOCK_DGRAM) as reservation, socket.socket() as probe:
+def free_port(owner=None, bus=False):
+    """A TCP port that no other caller in any process gets while `owner`, or this process, lives.
+
+    With `bus`, the same holds for its Cluster bus port.
+    """
+    offsets = (0, BUS_OFFSET) if bus else (0,)
+    for port in random.SystemRandom().sample(PORTS[: len(PORTS) - offsets[-1]], 200):
+        with ExitStack() as stack:
             try:
-                reservation.bind((HOST, port))
-                probe.bind((HOST, port))
+                reservations = [_reserve(port + offset, stack) for offset in offsets]
             except OSError:
                 continue
-            descriptor = reservation.detach()
-        if owner is not None:
-            weakref.finalize(owner, os.close, descriptor)
+            for descriptor in [each.detach() for each in reservations]:
+                if owner is not None:
+                    weakref.finalize(owner, os.close, descriptor)
         return port
     raise OSError("no free loopback port")
+
+
+def _reserve(port, stack):
+    # The UDP port of the same number is the reservation: exclusive, and gone with the process.
+    reservation = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+    reservation.bind((HOST, port))
+    stack.enter_context(socket.socket()).bind((HOST, port))
+    return reservation
+
+
+def running_pids():
+    """The process ids of the `Server`s that this process has running."""
+    return {server.pid for server in list(_started) if server.running}
 
 
 class Child:
@@ -109,8 +134,8 @@ class Server:
     def __init__(self, *args, config=""):
         self.args = [str(arg) for arg in args]
         self.host = HOST
-        self.port = int(self._option("--port") or free_port(self))
-        self.url = f"redis://{HOST}:{self.port}"
+        self._clustered = "cluster-enabled yes" in config
+        self.port = int(self._option("--port") or free_port(self, self._clustered))
         self.directory = Path(tempfile.mkdtemp(prefix="redis-"))
         self.socket_path = self._option("--unixsocket") or str(self.directory / "socket")
         self.admin = redis.Redis(
@@ -139,6 +164,10 @@ class Server:
         self._cleanup.close()
 
     @property
+    def url(self):
+        return f"redis://{HOST}:{self.port}"
+
+    @property
     def pid(self):
         return self._child.pid
 
@@ -165,16 +194,17 @@ class Server:
             "bind": HOST,
             "unixsocket": self.socket_path,
             "save": "",
-            "shutdown-timeout": 0,
+            "repl-diskless-sync": "yes",
             "repl-diskless-sync-delay": 0,
             "repl-diskless-load": "swapdb",  # or a replica would leave a dump to restart from
         }
-        command = ["redis-server", str(self.directory / "redis.conf")]
+        command = [PROGRAM, str(self.directory / "redis.conf")]
         for name, value in defaults.items():
             if f"--{name}" not in self.args:
                 command += [f"--{name}", str(value)]
         with (self.directory / "log").open("a") as log:
             self._child = Child(command + self.args, cwd=self.directory, stdout=log, stderr=log)
+        _started.add(self)
         try:
             until(self._answers)
         except BaseException:
@@ -186,7 +216,7 @@ class Server:
     def stop(self):
         """Shut down cleanly. `start()` brings it back on the same port."""
         if self.running:
-            self._child.stop()
+            self._child.stop(timeout=20)  # Redis 7 gives a lagging replica 10 s
         self.kill()
 
     def kill(self):
@@ -195,9 +225,44 @@ class Server:
             self._child.kill()
         self.admin.connection_pool.disconnect()
 
-    def restart(self):
+    def checkpoint(self):
+        """Fix what `restart("stale")` comes back with: the data as it is now."""
+        if not self.admin.info("persistence")["aof_enabled"]:
+            self.admin.save()
+        kept = self.directory / "checkpoint"
+        shutil.rmtree(kept, ignore_errors=True)
+        _copy_data(self.directory, kept)
+
+    def go_down(self, data=None):
+        """The first half of `restart(data)`; `start()` is the second."""
+        if data not in (None, "empty", "stale", "whole"):
+            raise ValueError(f"data must be None, 'empty', 'stale' or 'whole', not {data!r}")
+        if data == "whole":
+            self.admin.shutdown(save=True)
+            self._child.process.wait(20)
         self.kill()
+        if data in ("empty", "stale"):
+            for path in _data_files(self.directory):
+                path.unlink()
+        if data == "stale":
+            _copy_data(self.directory / "checkpoint", self.directory)
+
+    def restart(self, data=None, new_port=False):
+        """`kill -9`, and start with what is on disk: nothing, unless given `RDB` or an `AOF`.
+
+        With `data` it comes back "empty", "stale" (as of `checkpoint()`), or "whole" after a clean
+        shutdown that saves. With `new_port`, `.port` and `.url` change, and a Cluster node keeps
+        its identity: a proxy follows with `move_to(server)`.
+        """
+        self.go_down(data)
+        if new_port:
+            self.port = free_port(self, self._clustered)
         self.start()
+
+    def follow(self, source):
+        """Replicate a server or a proxy, or with `None` be a primary, after a restart too."""
+        self.admin.replicaof(*((source.host, source.port) if source else ("NO", "ONE")))
+        self.admin.config_rewrite()
 
     def freeze(self):
         self._child.freeze()
@@ -207,16 +272,16 @@ class Server:
         self._child.thaw()
         self.frozen = False
 
-    def add_replica(self, via=None, config=""):
+    def add_replica(self, via=None, config="", args=()):
         """Start a replica, which ends with this server, and return it once it acknowledges.
 
-        It replicates through the proxy `via`, if one is given.
+        It replicates through the proxy `via`, if one is given. `args` go to `Server`.
         """
         source = via or self
         config += f"\nreplicaof {source.host} {source.port}\n"
         if password := self._option("--requirepass"):
             config += f'masterauth "{password}"\n'
-        replica = self._cleanup.enter_context(Server(config=config))
+        replica = self._cleanup.enter_context(Server(*args, config=config))
         self.replicas.append(replica)
         until(lambda: replica.admin.info("replication")["master_link_status"] == "up")
         expected = sum(each.running and not each.frozen for each in self.replicas)
@@ -234,8 +299,22 @@ class Server:
 
     def _answers(self):
         if not self.running:
-            raise RuntimeError(f"redis-server exited:\n{self.log}")
+            raise RuntimeError(f"{PROGRAM} exited:\n{self.log}")
         try:
             return self.admin.ping()
         except (redis.AuthenticationError, redis.ResponseError):
             return True
+
+
+def _data_files(directory):
+    patterns = ("dump.rdb", "appendonly.aof", "appendonlydir/*")
+    return [path for pattern in patterns for path in directory.glob(pattern)]
+
+
+def _copy_data(source, target):
+    if not (paths := _data_files(source)):
+        raise FileNotFoundError(f"no data in {source}: a stale restart needs a checkpoint()")
+    for path in paths:
+        copy = target / path.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)

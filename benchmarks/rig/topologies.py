@@ -1,13 +1,14 @@
-"""A Sentinel group and a Cluster, made of real servers that notice failures quickly."""
+"""Replicated deployments, made of real servers that notice failures quickly."""
 
 import itertools
 import secrets
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import redis.asyncio
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS as SLOTS
 from redis.crc import key_slot
 
+from benchmarks.rig.proxy import Proxy
 from benchmarks.rig.servers import HOST, Server, free_port, until
 
 
@@ -21,6 +22,19 @@ def answering(servers):
 
 def role(server):
     return server.admin.info("replication")["role"]
+
+
+@contextmanager
+def slow_replica(primary, round_trip):
+    """`with slow_replica(server, 0.6) as (replica, link)`: a replica that many seconds away.
+
+    It is in sync on entry. `link` is the `Proxy` that it replicates through: `link.delay()` changes
+    the distance (each way), and `link.hold_replies()` leaves it connected but ever further behind.
+    """
+    with Proxy(primary.port) as link:
+        replica = primary.add_replica(via=link)
+        link.delay(round_trip / 2)
+        yield replica, link
 
 
 class Topology:
@@ -54,6 +68,75 @@ class Topology:
 
     def _at(self, port):
         return next(server for server in self.servers if server.port == int(port))
+
+
+class OneAddress(Topology):
+    """A primary and its replicas behind `.address`, as with DNS, HAProxy or a Kubernetes Service.
+
+    Nothing fails over by itself: `promote()` a replica, `move_to()` it each address, and `rejoin()`
+    the others, or `failover()` for the first two. `new_address()` gives a client an address that
+    moves separately. Each server replicates through its proxy in `.links`, which can delay, hold or
+    cut the stream. `args` and `config` go to every `Server`.
+    """
+
+    def __init__(self, replicas=1, args=(), config=""):
+        self._replica_count, self._args, self._config = replicas, args, config
+
+    def client(self, **options):
+        """A new asyncio client of `.address`. The caller closes it."""
+        return self.address.client(**options)
+
+    def new_address(self):
+        """Another `Proxy` that leads to the present primary. It ends with the topology."""
+        return self._cleanup.enter_context(Proxy(self._primary.port))
+
+    def primary(self, key=None):
+        """The server that was promoted last."""
+        return self._primary
+
+    def replicas(self, key=None):
+        return [
+            server
+            for server in answering(self.servers)
+            if role(server) == "slave" and self.links[server].target == self._primary.port
+        ]
+
+    def promote(self, replica=None):
+        """`REPLICAOF NO ONE`, and return that replica. No address and no other server changes."""
+        replica = replica or self.replicas()[0]
+        replica.follow(None)
+        self._primary = replica
+        return replica
+
+    def failover(self, key=None, wait=True):
+        """Promote a replica, move `.address` to it, and return it. The old primary stays up."""
+        self.address.move_to(self.promote())
+        return self._primary
+
+    def rejoin(self, *servers):
+        """Make these servers, or all others that answer, replicas of the present primary."""
+        for server in servers or answering(self.servers):
+            if server is not self._primary:
+                link = self.links[server]
+                if link.target != self._primary.port:
+                    link.move_to(self._primary)
+                    link.cut()
+                link.heal()
+                server.follow(link)
+
+    def _start(self):
+        self._primary = primary = self._run(*self._args, config=self._config)
+        self.links = {primary: self.new_address()}
+        for _ in range(self._replica_count):
+            link = self.new_address()
+            self.links[primary.add_replica(link, self._config, self._args)] = link
+        self.servers = list(self.links)
+        self.address = self.new_address()
+
+    def _settled(self):
+        replicas = self.replicas()
+        complete = {self._primary, *replicas} == set(answering(self.servers))
+        return complete and self._primary.acknowledged_by(len(replicas))
 
 
 class SentinelGroup(Topology):
@@ -180,12 +263,10 @@ class Cluster(Topology):
         return self.begin_migration(key, target).finish()
 
     def _start(self):
-        self.servers, buses = [], []
+        self.servers = []
         for _ in range(self._shards * (1 + self._replica_count)):
-            buses.append(free_port(self))
             config = f"""
                 cluster-enabled yes
-                cluster-port {buses[-1]}
                 cluster-node-timeout {self._timeout_ms}
                 cluster-require-full-coverage no
                 cluster-replica-validity-factor 0
@@ -195,11 +276,11 @@ class Cluster(Topology):
         primaries = self.servers[: self._shards]
         for index, server in enumerate(primaries):
             first, end = (SLOTS * n // self._shards for n in (index, index + 1))
-            _cluster(server, "ADDSLOTSRANGE", first, end - 1)
+            _cluster(server, "ADDSLOTS", *range(first, end))
         for index, server in enumerate(self.servers):
             _cluster(server, "SET-CONFIG-EPOCH", index + 1)
-            for other, bus in zip(self.servers[:index], buses, strict=False):
-                _cluster(server, "MEET", HOST, other.port, bus)
+            for other in self.servers[:index]:
+                _cluster(server, "MEET", HOST, other.port)
         for replica, primary in zip(self.servers[self._shards :], itertools.cycle(primaries)):
             until(lambda r=replica, p=primary: _cluster(r, "REPLICATE", _cluster(p, "MYID")))
         count = len(self.servers) - self._shards

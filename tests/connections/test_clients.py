@@ -10,7 +10,7 @@ from redis.asyncio import BlockingConnectionPool, ConnectionPool, Redis
 from asynclock import Lock, LockTimeout, LockUnavailable
 from benchmarks.rig.servers import Server, free_port
 from tests.support.actors import LONG, line_up, soon
-from tests.support.observing import warned
+from tests.support.observing import expires_at, warned
 from tests.support.waiting import eventually
 
 PASSWORD = "s3cret-passw0rd"
@@ -107,8 +107,8 @@ async def test_a_full_application_pool_affects_neither_renewal_nor_release(serve
     async with Redis.from_pool(kind.from_url(server.url, max_connections=2)) as client:
         taken = [await client.connection_pool.get_connection() for _ in range(2)]
         async with Lock(client, name, ttl=3):
-            first = server.admin.pexpiretime(key)
-            await eventually(lambda: server.admin.pexpiretime(key) > first)
+            first = expires_at(server.admin, key)
+            await eventually(lambda: expires_at(server.admin, key) > first)
         assert not server.admin.exists(key)
         await asyncio.gather(*map(client.connection_pool.release, taken))
 

@@ -9,7 +9,7 @@ import pytest
 
 from asynclock import LockError, LockLost, LockTimeout, LockUnavailable
 from tests.support.actors import LONG, Visitor, interrupted, line_up, soon
-from tests.support.observing import warned
+from tests.support.observing import expires_at, warned
 from tests.support.waiting import eventually
 
 
@@ -27,8 +27,8 @@ async def test_a_lease_outlives_the_task_that_acquired_it_and_another_releases_i
 
 async def test_a_lease_without_a_block_is_renewed(server, key, lock):
     lease = await lock(ttl=3).acquire()
-    first = server.admin.pexpiretime(key)
-    await eventually(lambda: server.admin.pexpiretime(key) > first)
+    first = expires_at(server.admin, key)
+    await eventually(lambda: expires_at(server.admin, key) > first)
     await lease.release()
 
 

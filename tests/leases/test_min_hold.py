@@ -9,6 +9,7 @@ from redis.asyncio import Redis
 
 from asynclock import Lock, LockTimeout, Store
 from tests.support.actors import LONG, Peer, Visitor, cycle, line_up, soon
+from tests.support.observing import expires_at
 from tests.support.waiting import eventually
 
 
@@ -27,11 +28,11 @@ async def test_three_replicas_with_skewed_timers_run_a_tick_once(redis, name):
 
 async def test_it_is_set_at_the_grant_and_neither_renewal_nor_release_moves_it(server, key, lock):
     async with lock(ttl=2, min_hold=30) as lease:
-        expiry, first_deadline = server.admin.pexpiretime(key), monotonic() + lease.remaining
+        expiry, first_deadline = expires_at(server.admin, key), monotonic() + lease.remaining
         assert 20 < server.admin.ttl(key) <= 30
         await eventually(lambda: monotonic() + lease.remaining > first_deadline + 0.3)
-        assert server.admin.pexpiretime(key) == expiry
-    assert server.admin.pexpiretime(key) == expiry
+        assert expires_at(server.admin, key) == expiry
+    assert expires_at(server.admin, key) == expiry
     assert lease.remaining == 0
     assert [holder.state for holder in (await lock().inspect()).holders] == ["released"]
 

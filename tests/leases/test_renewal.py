@@ -8,7 +8,7 @@ import pytest
 from asynclock import LockLost, LockTimeout
 from asynclock._watchdog import round_up
 from tests.support.actors import LONG, Visitor, cycle, interrupted, soon
-from tests.support.observing import calls, margin, warned
+from tests.support.observing import calls, expires_at, margin, warned
 from tests.support.waiting import eventually
 
 
@@ -145,18 +145,18 @@ async def test_a_task_that_expired_does_not_release_for_another_on_the_same_obje
     first = await Visitor(shared).inside()
     server.admin.pexpire(key, 0)
     second = await Visitor(shared).inside()
-    before = server.admin.get(key), server.admin.pexpiretime(key)
+    before = server.admin.get(key), expires_at(server.admin, key)
     with pytest.raises(LockLost):
         await first.leave()
-    assert (server.admin.get(key), server.admin.pexpiretime(key)) == before
+    assert (server.admin.get(key), expires_at(server.admin, key)) == before
     await second.leave()
 
 
 async def test_renewals_do_not_carry_a_lease_past_max_hold(server, key, lock):
     with pytest.raises(LockLost, match="max_hold"):
         async with lock(ttl=2, max_hold=2.5):
-            cap = server.admin.pexpiretime(key) + 500
-            await eventually(lambda: server.admin.pexpiretime(key) == cap)
+            cap = expires_at(server.admin, key) + 500
+            await eventually(lambda: expires_at(server.admin, key) == cap)
             await interrupted()
 
 

@@ -68,6 +68,25 @@ def test_a_bad_history_is_caught(holds, kind):
 
 
 @pytest.mark.parametrize(
+    ("entries", "fits"),
+    [
+        ([(1, 2, 3), (2, 1, 3)], True),
+        ([(1, 2, 3), (2, 2, 3)], False),
+        ([(1, 1, 1), (2, 3, 4)], True),
+        ([(1, 3, 4), (2, 1, 3)], False),
+        ([(2, 3, 4), (1, 1, 1)], True),
+        ([(2, 1, 3), (1, 3, 4)], False),
+    ],
+)
+def test_each_grant_must_fit_its_own_limit_with_the_permits_granted_before_it(entries, fits):
+    holds = [
+        hold(start, 9, fence, asked=0, mode="permit", permits=permits, limit=limit)
+        for start, (fence, permits, limit) in enumerate(entries)
+    ]
+    assert kinds(*holds) == ([] if fits else [checks.OVERLAP])
+
+
+@pytest.mark.parametrize(
     ("values", "total", "lost"), [([1, None, 2], 2, 0), ([1, 2, 2], 2, 1), ([1, 2], 1, 1)]
 )
 def test_lost_updates_are_caught(values, total, lost):

@@ -7,6 +7,7 @@ from redis.asyncio import Redis
 
 from asynclock import Lock, LockError, LockLost, LockTimeout, MultiLock, Store
 from tests.support.actors import LONG, Visitor, cycle, interrupted, line_up, soon
+from tests.support.observing import expires_at
 from tests.support.steps import key_of
 from tests.support.waiting import eventually, queued
 
@@ -119,13 +120,13 @@ async def multilock_after_waiting(server, seconds, **options):
 async def test_the_min_hold_of_a_multilock_counts_from_its_grant_for_every_name(server):
     lease = await multilock_after_waiting(server, 1.5, min_hold=30)
     await lease.release()
-    first, last = (server.admin.pexpiretime(key_of(name)) for name in "ab")
+    first, last = (expires_at(server.admin, key_of(name)) for name in "ab")
     assert first > last - 1000
 
 
 async def test_the_max_hold_of_a_multilock_is_not_spent_on_waiting(server):
     lease = await multilock_after_waiting(server, 1.5, ttl=30, max_hold=30)
-    first, last = (server.admin.pexpiretime(key_of(name)) for name in "ab")
+    first, last = (expires_at(server.admin, key_of(name)) for name in "ab")
     await lease.release()
     assert first > last - 1000
 

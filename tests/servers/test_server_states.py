@@ -7,13 +7,13 @@ import pytest
 
 from asynclock import Lock, LockUnavailable, Semaphore, Store
 from tests.support.actors import LONG, cycle, line_up, soon
-from tests.support.observing import calls
+from tests.support.observing import calls, expires_at
 from tests.support.waiting import eventually
 
 
 async def renewal(server, key):
-    first = server.admin.pexpiretime(key)
-    await eventually(lambda: server.admin.pexpiretime(key) > first)
+    first = expires_at(server.admin, key)
+    await eventually(lambda: expires_at(server.admin, key) > first)
 
 
 @pytest.mark.parametrize("policy", ["volatile-lru", "allkeys-lfu", "volatile-ttl"])

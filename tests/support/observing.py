@@ -20,6 +20,15 @@ def calls(admin, command="evalsha"):
     return admin.info("commandstats").get(f"cmdstat_{command}", {}).get("calls", 0)
 
 
+def expires_at(admin, key):
+    """The key's expiry in the server's milliseconds, exactly, or PTTL's -1 or -2."""
+    while True:
+        before, life, after = admin.pipeline().time().pttl(key).time().execute()
+        first, last = (seconds * 1000 + micros // 1000 for seconds, micros in (before, after))
+        if first == last:
+            return life if life < 0 else first + life
+
+
 def margin(lease, admin, key):
     """By how long the lease's deadline precedes the key's expiry. A slow test only adds to it."""
     deadline = monotonic() + lease.remaining

@@ -6,9 +6,21 @@ PREFIX, NAME = b"asynclock:", "name"
 KEYS = keys_of(PREFIX, NAME)
 START = 4_000_000_000_000  # so far ahead that the server expires nothing by its own clock
 
-# Goes before an unchanged script, and answers the three commands that depend on the time.
-_CLOCK = b"""
+_EXPIRY = """
 local real = redis
+local function real_time()
+  local time = real.call('TIME')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+local function expires_at(key)
+  while true do
+    local now, life = real_time(), real.call('PTTL', key)
+    if now == real_time() then return life < 0 and life or now + life end
+  end
+end
+"""
+# Goes before an unchanged script, and answers the three commands that depend on the time.
+_CLOCK = """
 local redis = setmetatable({}, {__index = real})
 local time = tonumber(real.call('GET', 'clock'))
 function redis.call(command, ...)
@@ -16,14 +28,14 @@ function redis.call(command, ...)
   if command == 'TIME' then return {math.floor(time / 1000), time % 1000 * 1000} end
   if command == 'PEXPIRE' then return real.call('PEXPIREAT', key, time + life) end
   if command ~= 'PTTL' then return real.call(command, ...) end
-  local ends = real.call('PEXPIRETIME', key)
+  local ends = expires_at(key)
   return ends < 0 and ends or ends - time
 end
 """
 _SET_CLOCK = """
 redis.call('SET', 'clock', ARGV[1])
 for _, key in ipairs(KEYS) do
-  local ends = redis.call('PEXPIRETIME', key)
+  local ends = expires_at(key)
   if ends >= 0 and ends < tonumber(ARGV[1]) then redis.call('DEL', key) end
 end
 """
@@ -43,11 +55,13 @@ class Scripted:
         self.set_clock(START)
 
     def set_clock(self, now):
-        self.admin.eval(_SET_CLOCK, len(KEYS), *KEYS, now)
+        self.admin.eval(_EXPIRY + _SET_CLOCK, len(KEYS), *KEYS, now)
 
     def run(self, script, *arguments):
         if script not in self._hashes:
-            self._hashes[script] = self.admin.script_load(_CLOCK + script.source)
+            self._hashes[script] = self.admin.script_load(
+                (_EXPIRY + _CLOCK).encode() + script.source
+            )
         return self.admin.evalsha(self._hashes[script], len(KEYS), *KEYS, *arguments)
 
     def set_connected(self, client, connected):
