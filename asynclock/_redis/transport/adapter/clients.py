@@ -1,0 +1,68 @@
+"""Tells the kinds of client apart."""
+
+import sys
+from functools import lru_cache
+from importlib import import_module
+from typing import Any, NamedTuple, TypeAlias
+
+import redis
+import redis.asyncio
+
+Client: TypeAlias = redis.asyncio.Redis | redis.asyncio.RedisCluster
+SyncClient: TypeAlias = redis.Redis | redis.RedisCluster
+
+# valkey-py is a fork of redis-py with the same modules, and other names for the clients.
+_CLIENT_NAMES = {"redis": "Redis", "valkey": "Valkey"}
+
+
+class Kind(NamedTuple):
+    library: str
+    synchronous: bool
+    cluster: bool
+
+    def module(self, name: str) -> Any:
+        """The library's module of that name, on the client's side: synchronous or asyncio."""
+        return import_module(f"{self.library}{'' if self.synchronous else '.asyncio'}.{name}")
+
+    def asyncio_module(self, name: str) -> Any:
+        return import_module(f"{self.library}.asyncio.{name}")
+
+
+@lru_cache(maxsize=64)
+def _kind_of_class(client_class: type) -> Kind | None:
+    for library, name in _CLIENT_NAMES.items():
+        for synchronous, package in ((False, f"{library}.asyncio"), (True, library)):
+            # Whoever has a client has imported its library.
+            module = sys.modules.get(package)
+            for cluster, base in ((False, name), (True, f"{name}Cluster")):
+                if issubclass(client_class, getattr(module, base, ())):
+                    return Kind(library, synchronous, cluster)
+    return None
+
+
+def kind_of(client: object) -> Kind:
+    client_class: type = client.__class__  # unlike type(), this sees through a tracing proxy
+    if kind := _kind_of_class(client_class):
+        return kind
+    if hasattr(client, "master_for"):
+        example = "sentinel.master_for(service)"
+    elif hasattr(client, "connection_class"):
+        example = "redis.asyncio.Redis(connection_pool=pool)"
+    else:
+        example = "redis.asyncio.Redis.from_url(url)"
+    raise TypeError(
+        f"expected a redis.asyncio client, such as {example}, not {client_class.__name__}"
+    )
+
+
+def is_synchronous(client: object) -> bool:
+    return kind_of(client).synchronous
+
+
+def pool_of(client: Any) -> Any:
+    """What clients that share their connections have in common."""
+    return client if kind_of(client).cluster else client.connection_pool
+
+
+def is_fake(connection_class: type) -> bool:
+    return any(base.__module__.startswith("fakeredis.") for base in connection_class.__mro__)

@@ -1,0 +1,117 @@
+"""Builds a library's asyncio connection, not yet open, from the settings of a user's client."""
+
+import asyncio
+import inspect
+from collections.abc import Mapping
+from functools import lru_cache
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+from .clients import Kind, is_fake
+
+_OURS: dict[str, Any] = {
+    "socket_timeout": None,
+    "socket_connect_timeout": None,
+    "retry": None,
+    "retry_on_timeout": False,
+    "retry_on_error": (),
+    "health_check_interval": 0,
+    "decode_responses": False,
+    "protocol": 2,
+}
+# Prefixes of the settings that tie a connection to its pool or cluster client, or to RESP3.
+_THEIRS = (
+    "cache",
+    "client_cache",
+    "connection_class",
+    "connection_pool",
+    "himport_",
+    "maint",
+    "max_connections",
+    "orig_",
+    "oss_cluster_",
+    "parser_class",
+    "response_callbacks",
+)
+# Stands in for the pool of a Sentinel connection, so that the user's own is not touched.
+_NO_POOL = SimpleNamespace(check_connection=False, is_master=True)
+# What a subclass may work out for itself in `__init__`.
+_COMPUTED = ("host", "port", "path", "db", "username", "password", "credential_provider")
+
+
+async def new_connection(kind: Kind, connection_class: type, settings: Mapping[str, Any]) -> Any:
+    if kind.synchronous:
+        connection_class, settings = for_asyncio(kind, connection_class, settings)
+        settings = await _with_credentials(settings)
+    kept = {name: value for name, value in settings.items() if not name.startswith(_THEIRS)}
+    if hasattr(connection_class, "connect_to"):
+        kept["connection_pool"] = _NO_POOL
+    connection = connection_class(**kept | _OURS)
+    # These feed CLIENT SETINFO. Which of them the constructor accepts depends on the version.
+    connection.driver_info = connection.lib_name = connection.lib_version = None
+    return connection
+
+
+def for_asyncio(
+    kind: Kind, connection_class: type, settings: Mapping[str, Any]
+) -> tuple[type, dict[str, Any]]:
+    """The asyncio twin of a synchronous connection class, and its settings.
+
+    Raises ValueError where the twin might reach another server, or check it less strictly.
+    """
+    twin = _twin_of(kind, connection_class)
+    settings = dict(settings)
+    if settings.get(hook := f"{kind.library}_connect_func"):
+        raise _no_twin(hook)
+    if not _is_stock(kind, connection_class):
+        sample = connection_class(**settings)
+        settings |= {name: getattr(sample, name) for name in _COMPUTED if hasattr(sample, name)}
+    accepted = _parameters_of(twin)
+    if "ssl_certfile" in accepted:
+        for name, value in settings.items():
+            if value and name.startswith("ssl_") and name not in accepted:
+                raise _no_twin(name)
+        # Some versions' asyncio side ignores a certificate unless its key is named too.
+        settings["ssl_keyfile"] = settings.get("ssl_keyfile") or settings.get("ssl_certfile")
+    # A bare object stands for "not given", and each side of the library may have its own.
+    return twin, {
+        name: value
+        for name, value in settings.items()
+        if name in accepted and type(value) is not object
+    }
+
+
+def _twin_of(kind: Kind, connection_class: type) -> Any:
+    if is_fake(connection_class):
+        return import_module("fakeredis.aioredis").FakeAsyncRedisConnection
+    opens_socket = next(base for base in connection_class.__mro__ if "_connect" in vars(base))
+    if not _is_stock(kind, opens_socket):
+        raise _no_twin(f"{opens_socket.__name__}._connect")
+    return getattr(kind.asyncio_module("connection"), opens_socket.__name__)
+
+
+def _is_stock(kind: Kind, connection_class: type) -> bool:
+    return connection_class.__module__.partition(".")[0] in (kind.library, "fakeredis")
+
+
+def _no_twin(what: str) -> ValueError:
+    return ValueError(
+        f"locks use asyncio connections, which cannot follow this synchronous client's {what}:"
+        " give Store an asyncio client instead"
+    )
+
+
+@lru_cache(maxsize=16)
+def _parameters_of(connection_class: type) -> frozenset[str]:
+    constructors = filter(None, (vars(base).get("__init__") for base in connection_class.__mro__))
+    return frozenset(name for each in constructors for name in inspect.signature(each).parameters)
+
+
+async def _with_credentials(settings: dict[str, Any]) -> dict[str, Any]:
+    provider = settings.pop("credential_provider", None)
+    if provider is None:
+        return settings
+    # It may block, and this loop renews leases.
+    *username, password = await asyncio.to_thread(provider.get_credentials) or (None,)
+    return settings | {"username": username[0] if username else None, "password": password}

@@ -1,0 +1,92 @@
+"""Has the client's library open a connection, and turns that into a `Stream`."""
+
+import asyncio
+import re
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from ..stream import CredentialsRefused, Listener, ReplyError, Stream
+from .clients import Kind, is_fake
+from .connections import new_connection
+from .fake_stream import FakeStream
+from .hanging_up import hang_up
+from .socket_stream import SocketStream
+
+
+async def dial(
+    kind: Kind, connection_class: type, settings: Mapping[str, Any], listener: Listener
+) -> Stream:
+    try:
+        connection = await new_connection(kind, connection_class, settings)
+        return await _open(connection, listener)
+    except Exception as error:
+        failure = _failure(kind, error)
+    # Raised out here so that it has no __context__, whose text could hold a password.
+    raise failure
+
+
+async def _open(connection: Any, listener: Listener) -> Stream:
+    loop = asyncio.get_running_loop()
+    fake = is_fake(type(connection))
+
+    def drop() -> None:
+        writer, connection._writer, connection._reader = connection._writer, None, None
+        if writer is not None and fake:
+            connection._sock.close()
+        elif writer is not None:
+            hang_up(writer.transport, loop)
+
+    async def disconnect(*_: object, **__: object) -> None:
+        drop()
+
+    # After a failure the library closes politely, which under TLS waits for the peer.
+    connection.disconnect = disconnect
+    try:
+        if hasattr(connection, "connect_to"):  # its connect() would ask the Sentinels for a host
+            await connection.connect_to((connection.host, connection.port))
+        else:
+            await connection.connect()
+        stream: Stream
+        if fake:
+            stream = FakeStream(connection._sock, connection._server, listener)
+        else:
+            _check_still_open(connection)
+            stream = SocketStream(connection._writer, listener)
+    except BaseException:
+        drop()
+        raise
+    connection._writer = connection._reader = None
+    del connection.disconnect
+    return stream
+
+
+def _check_still_open(connection: Any) -> None:
+    """What happened before the stream took over would never be reported to it."""
+    reader, transport = connection._reader, connection._writer.transport
+    if unasked := bytes(reader._buffer):  # such as "max number of clients reached"
+        raise ConnectionError(f"Redis said {unasked[:200].decode(errors='replace').strip()!r}")
+    if reader.at_eof() or transport.is_closing():
+        raise ConnectionError("Redis closed the connection")
+
+
+def _failure(kind: Kind, error: Exception) -> Exception:
+    exceptions = import_module(f"{kind.library}.exceptions")
+    # Redis quotes the arguments of a command that it does not know, and that can be AUTH.
+    text = str(error).partition(", with args beginning with")[0] or type(error).__name__
+    if isinstance(error, exceptions.AuthenticationError | exceptions.AuthorizationError):
+        return CredentialsRefused(text)
+    if isinstance(error, exceptions.ResponseError):
+        return ReplyError(_with_code(kind, error, text))
+    if isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError | OSError):
+        return ConnectionError(text)
+    return ConnectionError(f"{type(error).__name__}: {text}")
+
+
+def _with_code(kind: Kind, error: Exception, text: str) -> str:
+    """The library strips the codes that it knows, and picks the error's class by them."""
+    classes = import_module(f"{kind.library}._parsers.base").BaseParser.EXCEPTION_CLASSES
+    for code, error_class in classes.items():
+        if type(error) is error_class:
+            return f"{code} {text}"
+    return text if re.match(r"(?!DB |AUTH |SELECT )[A-Z]+ ", text) else f"ERR {text}"
