@@ -5,7 +5,7 @@ ARGS ?=
 
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench redis-server
+.PHONY: demo test lint bench simulate redis-server
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python docs/examples/flash_sale.py $(ARGS)
@@ -20,6 +20,9 @@ lint: $(VENV)/installed-dev
 
 bench: $(VENV)/installed-bench redis-server
 	$(BIN)/python -m benchmarks $(ARGS)
+
+simulate: $(VENV)/installed-simulate
+	$(BIN)/python -m benchmarks.simulate $(ARGS)
 
 # Not bin/python: a venv whose creation failed halfway has that, but no pip.
 $(BIN)/pip:

@@ -1,0 +1,164 @@
+"""Private copies of asynclock whose clock, randomness and threads are the simulation's.
+
+The installed package is never touched, so ordinary tests can run in the same interpreter.
+"""
+
+import atexit
+import importlib.util
+import io
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections.abc import MutableSet
+from functools import cache
+from itertools import count
+from pathlib import Path
+from random import Random
+from types import GenericAlias, SimpleNamespace
+from weakref import WeakKeyDictionary, WeakSet
+
+ROOT = Path(__file__).resolve().parents[2]
+_copies = count()
+
+
+class StalePatch(Exception):
+    """The source that a patch was written for has changed."""
+
+
+class Library:
+    """One copy. `api` is its package, and `world` is where it runs at present."""
+
+    def __init__(self, folder):
+        self.world = None
+        self.has_seams = (folder / "_core" / "clock.py").exists()
+        self._name = f"simulated_asynclock_{next(_copies)}"
+        spec = importlib.util.spec_from_file_location(self._name, folder / "__init__.py")
+        self.api = sys.modules[self._name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(self.api)
+        modules = [each for name, each in sys.modules.items() if name.startswith(self._name + ".")]
+        for module in modules:
+            module.set = OrderedSet
+        if self.has_seams:
+            self._use_seams()
+        else:
+            self._replace_imports(modules)
+        self._registries = [
+            value
+            for module in modules
+            for value in vars(module).values()
+            if isinstance(value, dict | list | set | WeakSet | WeakKeyDictionary) and not value
+        ]
+
+    def module(self, name):
+        return importlib.import_module(f"{self._name}.{name}")
+
+    def forget_run(self):
+        """Empty the module-level registries, where killed processes have left their entries."""
+        for registry in self._registries:
+            registry.clear()
+
+    def _now(self):
+        return self.world.running.clock.now()
+
+    def _use_seams(self):
+        clock, background = self.module("_core.clock"), self.module("_core.background")
+        clock.now, clock.random = self._now, _ProcessRandom(self)
+
+        class Background(background.Background):
+            def start_loop(self):
+                return self.process.start_thread()
+
+        def current():
+            process = self.world.running
+            if process.background is None:
+                process.background = Background()
+                process.background.process = process
+            return process.background
+
+        background.current = current
+        # The adapter would poll a file descriptor.
+        stream = self.module("_redis.transport.adapter.socket_stream").SocketStream
+        stream.peer_has_closed = lambda self: not self._open or bool(self._transport.ended)
+
+    def _replace_imports(self, modules):
+        """For release ee1dc4a, which has no seams."""
+        for module in modules:
+            if hasattr(module, "monotonic"):
+                module.monotonic = self._now
+        random = self.module("_quorum").random = _ProcessRandom(self)
+        self.module("_session").os = SimpleNamespace(urandom=random.randbytes, getpid=lambda: 1)
+
+
+@cache
+def load(release=None, patches=()):
+    """The checkout's library, or that of a git revision. A patch is (file, old text, new text)."""
+    parent = Path(tempfile.mkdtemp(prefix="asynclock-simulated-"))
+    atexit.register(shutil.rmtree, parent, ignore_errors=True)
+    folder = parent / "asynclock"
+    if release is None:
+        shutil.copytree(ROOT / "asynclock", folder, ignore=shutil.ignore_patterns("__pycache__"))
+    else:
+        command = ["git", "-C", ROOT, "archive", "--end-of-options", release, "asynclock"]
+        archive = subprocess.run(command, capture_output=True)
+        if archive.returncode:
+            raise LookupError(f"git cannot find {release!r}: {archive.stderr.decode().strip()}")
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+            files.extractall(parent, filter="data")
+    for file, old, new in patches:
+        source = (folder / file).read_text()
+        if source.count(old) != 1:
+            raise StalePatch(f"{file} has {source.count(old)} places, not one, that read {old!r}")
+        (folder / file).write_text(source.replace(old, new))
+    return Library(folder)
+
+
+class _ProcessRandom(Random):
+    """Draws from the process that is running."""
+
+    def __init__(self, library):
+        super().__init__(0)
+        self._library = library
+
+    def random(self):
+        return self._library.world.running.random.random()
+
+    def getrandbits(self, bits):
+        return self._library.world.running.random.getrandbits(bits)
+
+
+class OrderedSet(MutableSet):
+    """Stands for `set` in the copy. A real one's order depends on addresses, not on the seed."""
+
+    __class_getitem__ = classmethod(GenericAlias)
+
+    def __init__(self, items=()):
+        self._items = dict.fromkeys(items)
+
+    def __contains__(self, item):
+        return item in self._items
+
+    def __iter__(self):
+        return iter(self._items)
+
+    def __len__(self):
+        return len(self._items)
+
+    def add(self, item):
+        self._items[item] = None
+
+    def discard(self, item):
+        self._items.pop(item, None)
+
+    def update(self, *others):
+        for other in others:
+            self._items.update(dict.fromkeys(other))
+
+    def union(self, *others):
+        union = OrderedSet(self)
+        union.update(*others)
+        return union
+
+    def copy(self):
+        return OrderedSet(self)

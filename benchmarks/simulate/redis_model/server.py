@@ -1,0 +1,208 @@
+"""One Redis server and its machine: it runs, freezes, stops and starts again."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import count
+
+from ..clock import Clock
+from ..network import CLOSED
+from .client import Client
+from .keyspace import WRITES, Keyspace
+from .replication import Replication
+from .replies import CommandError, NotModelled, commands_of
+
+EPOCH = 1_800_000_000
+
+
+@dataclass(frozen=True)
+class Config:
+    version: str = "7.0.15"
+    policy: str = "noeviction"
+    appendfsync: str | None = None  # None: no append-only file
+    backlog_size: int = 1 << 20
+    sync_time: float = 0.05  # what a snapshot for a replica takes
+    hidden_fields: tuple[str, ...] = ()  # of INFO
+
+
+class Server:
+    port = 6379
+
+    def __init__(self, world, number, config, age, clock_offset):
+        self.world = world
+        self.name, self.ip = f"redis{number}", f"10.0.0.{number}"
+        self.config = config
+        self.clock = Clock(world.scheduler, EPOCH + world.now() + clock_offset)
+        self.microseconds = 0
+        self.primary = None  # whom it replicates; a restart keeps this
+        self.frozen_until = 0.0
+        self._deferred = []
+        self.start()
+        self.started -= age
+
+    @property
+    def clock_offset(self):
+        return self.clock.now() - EPOCH - self.world.now()
+
+    # Life
+
+    def start(self, saved=None):
+        """`saved` is what `save` returned earlier. Without it the server is empty."""
+        self.up = self.machine_up = True
+        self.run_id, self.started = self.new_id(), self.clock.now()
+        self.clients, self.subscribers, self.scripts = {}, defaultdict(dict), {}
+        self._client_numbers = count(3)
+        self._messages = []
+        self.keyspace = Keyspace()
+        self.keyspace.deletes_expired = self.primary is None
+        self.replication = Replication(self)
+        self._commands = commands_of(self.keyspace) | commands_of(self)
+        if saved is not None:
+            self.keyspace.load(saved[0])
+            if saved[1] is not None and self.config.appendfsync is None:
+                self.replication.restore(*saved[1])
+        self._tick()
+
+    def stop(self, silently=False):
+        """The kernel closes its connections, unless the whole machine has died `silently`."""
+        self.up, self.machine_up = False, not silently
+        for client in list(self.clients):
+            client.close(silently)
+        self.replication.stop(silently)
+
+    def restart(self, saved=None, silently=False):
+        self.stop(silently)
+        self.start(saved)
+
+    def save(self):
+        return self.dump(), self.replication.saved()
+
+    def dump(self):
+        return self.keyspace.state_of(self.keyspace.values)
+
+    def freeze(self, seconds):
+        self.frozen_until = max(self.frozen_until, self.world.now() + seconds)
+
+    def when_running(self, function, *arguments):
+        if self._deferred or self.world.now() < self.frozen_until:
+            if not self._deferred:
+                self.world.scheduler.call_at(self.frozen_until, self._thaw)
+            self._deferred.append((function, arguments))
+        else:
+            function(*arguments)
+
+    def _thaw(self):
+        deferred, self._deferred = self._deferred, []
+        for function, arguments in deferred:
+            self.when_running(function, *arguments)
+
+    def later(self, seconds, function, *arguments):
+        """Call it if this run of the server lasts that long."""
+
+        def call(replication=self.replication):
+            if replication.running:
+                function(*arguments)
+
+        self.world.scheduler.call_later(seconds, self.when_running, call)
+
+    def _tick(self):
+        self.read_clock()
+        self.keyspace.live_keys()
+        self.propagate()
+        self.replication.tick()
+        self.later(1, self._tick)
+
+    def new_id(self):
+        return f"{self.world.random.getrandbits(160):040x}"
+
+    # Roles
+
+    def replicate(self, primary):
+        """REPLICAOF. With None, become a primary."""
+        if primary is self.primary:
+            return
+        self.primary = primary
+        if not self.up:
+            return
+        self.keyspace.deletes_expired = primary is None
+        if primary is None:
+            return self.replication.promote()
+        for client in [client for client in self.clients if client.blocked]:
+            client.send(CommandError("UNBLOCKED force unblock from blocking operation"))
+            client.close()
+        self.replication.follow()
+
+    def evict(self, share):
+        """What `volatile-lru` does when an application fills the memory. Returns how many went."""
+        keys = [key for key in self.keyspace.expiries if self.world.random.random() < share]
+        for key in keys:
+            self.keyspace.delete(key)
+        self.propagate()
+        return len(keys)
+
+    # Serving
+
+    def accept(self, socket):
+        if not self.up:
+            return None
+        client = Client(self, socket, next(self._client_numbers))
+        self.clients[client] = None
+        return client
+
+    def refuse(self, pipe, packet=CLOSED):
+        """Answer a packet for a connection that is no more."""
+        if self.machine_up:
+            pipe.send(packet)
+
+    def read_clock(self):
+        """No two commands run in the same microsecond."""
+        self.microseconds = max(int(self.clock.now() * 1e6), self.microseconds + 1)
+        self.keyspace.now = self.microseconds // 1000
+
+    def execute(self, command):
+        method = self._commands.get(command[0])
+        if method is None:
+            raise NotModelled(command[0])
+        if self.primary is not None and command[0] in WRITES:
+            raise CommandError("READONLY You can't write against a read only replica.")
+        return method(*command[1:])
+
+    def call(self, *command):
+        """Run a command from outside the network, at once."""
+        self.read_clock()
+        reply = self.execute(
+            [word if type(word) is bytes else str(word).encode() for word in command]
+        )
+        self.propagate()
+        return reply
+
+    def propagate(self):
+        if self.keyspace.changed or self._messages:
+            messages, self._messages = self._messages, []
+            if self.primary is None and self.replication.backlog is not None:
+                self.replication.propagate(self.keyspace.take_changes(), messages)
+            self.keyspace.changed.clear()
+
+    def replay(self, entry):
+        self.keyspace.apply(entry.changes)
+        for channel, message in entry.messages:
+            self._deliver(channel, message)
+
+    def _deliver(self, channel, message):
+        clients = self.subscribers.get(channel, ())
+        for client in clients:
+            if self.world.trace:
+                self.world.log(self, f"pushes to {client.socket.process.name} {message}")
+            client.send([b"message", channel, message])
+        return len(clients)
+
+    def do_publish(self, channel, message):
+        self._messages.append((channel, message))
+        return self._deliver(channel, message)
+
+    def do_pubsub(self, action, *channels):
+        if action.upper() != b"NUMSUB":
+            raise NotModelled(f"PUBSUB {action}")
+        return [each for name in channels for each in (name, len(self.subscribers.get(name, ())))]
+
+    def do_time(self):
+        return [b"%d" % part for part in divmod(self.microseconds, 1_000_000)]
