@@ -5,13 +5,20 @@ ARGS ?=
 
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench simulate redis-server
+.PHONY: demo test matrix matrix-slice lint bench simulate redis-server
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python docs/examples/flash_sale.py $(ARGS)
 
 test: $(VENV)/installed-dev redis-server
 	$(BIN)/python -m pytest -n 4 $(ARGS)
+
+# One leg, or some tests: make matrix ARGS="--leg valkey-py tests/queue"
+matrix: $(VENV)/installed-dev redis-server
+	$(BIN)/python -m tests.matrix -n 4 $(ARGS)
+
+matrix-slice: $(VENV)/installed-dev redis-server
+	$(BIN)/python -m tests.matrix --slice -n 2 $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check

@@ -6,8 +6,7 @@ import concurrent.futures
 import functools
 import threading
 
-import redis.asyncio
-
+from benchmarks.rig import clients
 from benchmarks.rig.disguise import Disguise, Refusal, Translator, field_edit
 from benchmarks.rig.servers import HOST, free_port, running_pids
 
@@ -92,7 +91,7 @@ class Proxy:
 
     def client(self, **options):
         """A new asyncio client with redis-py's defaults. The caller closes it."""
-        return redis.asyncio.Redis(host=self.host, port=self.port, **options)
+        return clients.Redis(host=self.host, port=self.port, **options)
 
     @control
     def move_to(self, server):

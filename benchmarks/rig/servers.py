@@ -13,9 +13,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import redis
-import redis.asyncio
 from redis.backoff import NoBackoff
 from redis.retry import Retry
+
+from benchmarks.rig import clients
 
 HOST = "127.0.0.1"
 # Below the ephemeral range, so no outgoing connection takes a port while its server is down.
@@ -182,7 +183,7 @@ class Server:
 
     def client(self, **options):
         """A new asyncio client with redis-py's defaults. The caller closes it."""
-        return redis.asyncio.Redis(**{"host": HOST, "port": self.port, **options})
+        return clients.Redis(**{"host": HOST, "port": self.port, **options})
 
     def start(self):
         """Start, unless running, and return once it answers."""

@@ -4,10 +4,11 @@ import itertools
 import secrets
 from contextlib import ExitStack, contextmanager, suppress
 
-import redis.asyncio
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS as SLOTS
 from redis.crc import key_slot
+from redis.exceptions import ResponseError
 
+from benchmarks.rig import clients
 from benchmarks.rig.proxy import Proxy
 from benchmarks.rig.servers import HOST, Server, free_port, until
 
@@ -151,12 +152,13 @@ class SentinelGroup(Topology):
 
     def sentinel(self, **options):
         """A new asyncio `Sentinel`."""
-        return redis.asyncio.Sentinel([(HOST, each.port) for each in self.sentinels], **options)
+        return clients.Sentinel([(HOST, each.port) for each in self.sentinels], **options)
 
     def client(self, **options):
         """A new `master_for` client, whose `aclose()` closes its Sentinel connections too."""
-        sentinel = self.sentinel(force_master_ip=options.pop("force_master_ip", None))
-        return sentinel.master_for(self.service, redis_class=_SentinelClient, **options)
+        forced = options.pop("force_master_ip", None)  # since redis-py 6.0
+        sentinel = self.sentinel(**{"force_master_ip": forced} if forced else {})
+        return sentinel.master_for(self.service, _SentinelClient, **options)
 
     def primary(self, key=None):
         """The primary according to the Sentinel with the newest configuration."""
@@ -215,7 +217,7 @@ class SentinelGroup(Topology):
         return {self._at(v["port"]) for v in views if v["flags"] == "slave" and v["runid"]}
 
 
-class _SentinelClient(redis.asyncio.Redis):
+class _SentinelClient(clients.Redis):
     async def aclose(self, close_connection_pool=None):
         await super().aclose(close_connection_pool)
         for sentinel in self.connection_pool.sentinel_manager.sentinels:
@@ -231,8 +233,8 @@ class Cluster(Topology):
 
     def client(self, **options):
         """A new asyncio `RedisCluster`. The caller closes it."""
-        nodes = [redis.asyncio.cluster.ClusterNode(HOST, each.port) for each in self.servers]
-        return redis.asyncio.RedisCluster(startup_nodes=nodes, **options)
+        nodes = [clients.ClusterNode(HOST, each.port) for each in self.servers]
+        return clients.RedisCluster(startup_nodes=nodes, **options)
 
     def primary(self, key=None):
         """The server that owns the slot of `key` (by default slot 0) now."""
@@ -332,7 +334,7 @@ class Migration:
         owner = _cluster(self.target, "MYID")
         _cluster(self.target, "SETSLOT", self.slot, "NODE", owner)
         for server in self._group.primaries():
-            with suppress(redis.ResponseError):  # gossip settles whoever refuses
+            with suppress(ResponseError):  # gossip settles whoever refuses
                 _cluster(server, "SETSLOT", self.slot, "NODE", owner)
         self._group.settle()
         return self.target

@@ -8,12 +8,15 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PIP = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+# Which of the development packages the matrix's tests need. The rest take a minute to install.
+TEST_TOOLS = ("freezegun", "gevent", "hypothesis", "pytest", "trustme", "uvloop", "valkey")
 
 
 class Unavailable(Exception):
@@ -51,16 +54,18 @@ def with_package(home, requirement):
 
 
 def python(home, version):
-    """That version of Python, with the development packages."""
+    """That version of Python, with asynclock and the test tools."""
     if platform.python_version().startswith(f"{version}."):
         return Path(sys.executable)
 
     def make(folder):
         run(_interpreter(home, version), "-m", "venv", folder)
-        run(folder / "bin/python", *PIP, "--editable", f"{CHECKOUT}[dev]")
+        ours = ["--editable", f"{CHECKOUT}[cli,otel,testing]"]
+        run(folder / "bin/python", *PIP, "--no-compile", *ours, *tools)
 
-    recipe = CHECKOUT, (CHECKOUT / "pyproject.toml").read_text()
-    return made(home / f"python-{version}", recipe, make) / "bin/python"
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+    tools = [pin for pin in project["optional-dependencies"]["dev"] if pin.startswith(TEST_TOOLS)]
+    return made(home / f"python-{version}", (CHECKOUT, project), make) / "bin/python"
 
 
 def _interpreter(home, version):
