@@ -8,7 +8,7 @@ import statistics
 import sys
 import tempfile
 import threading
-from collections import Counter
+from collections import defaultdict
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -18,7 +18,6 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from .holes import EXCUSES
 from .run import run, schedule
 from .scene import FAULTS
 from .topologies import TOPOLOGIES
@@ -53,32 +52,34 @@ def figures(results):
         "stale writes refused": refused,
         "median round, s": round(statistics.median(recoveries), 1),
         "worst round, s": round(max(recoveries), 1),
-        "in known holes": sum(result.in_holes.total() for result in results),
         "violations": sum(len(result.violations) for result in results),
     }
 
 
-def describe(result, violation):
-    earlier = [fault.name for fault in result.history.faults if fault.start <= violation.at]
-    where = f"{result.topology}, seed {result.seed}, fault {len(earlier) - 1} {earlier[-1:]}"
-    return f"{where}: {violation.kind} {violation.name} at {violation.at:.3f}: {violation.detail}"
+def describe(result):
+    """A line for each kind of violation after each fault: the first, and how many there were."""
+    alike = defaultdict(list)
+    for violation in result.violations:
+        earlier = [fault.name for fault in result.history.faults if fault.start <= violation.at]
+        where = f"{result.topology}, seed {result.seed}, fault {len(earlier) - 1} {earlier[-1:]}"
+        alike[where, violation.kind].append(violation)
+    for (where, kind), (first, *more) in alike.items():
+        others = f" (and {len(more)} more)" if more else ""
+        yield f"{where}: {kind} {first.name} at {first.at:.3f}: {first.detail}{others}"
 
 
 def show(report):
     console = Console(markup=False, highlight=False, soft_wrap=True)
-    table = Table("", *report["figures"], box=box.MARKDOWN)
-    columns = list(report["figures"].values())
-    for row in columns[0]:
-        table.add_row(row, *(f"{column[row]:,}" for column in columns))
+    table = Table("", *report["figures"]["all"], box=box.MARKDOWN)
+    for topology, row in report["figures"].items():
+        table.add_row(topology, *(f"{figure:,}" for figure in row.values()))
     console.print(table)
-    for hole, count in report["known holes"].items():
-        console.print(f"known hole, seen {count} times: {hole}")
     for line in report["violations"]:
         console.print(f"VIOLATION {line}")
 
 
 def main(
-    topology: Annotated[list[Topology] | None, typer.Option(help="Default: all four.")] = None,
+    topology: Annotated[list[Topology] | None, typer.Option(help="Default: all.")] = None,
     faults: Annotated[int, typer.Option(min=1, help="Faults in each run.")] = 25,
     runs: Annotated[int, typer.Option(min=1, help="Runs of each topology, side by side.")] = 1,
     seed: Annotated[int, typer.Option(help="Of the first run; the others count up.")] = 1,
@@ -101,11 +102,9 @@ def main(
         with multiprocessing.Pool(len(jobs), prepare_runner) as pool:
             results = pool.starmap(run, jobs, chunksize=1)
     columns = {name: figures([r for r in results if r.topology == name]) for name in chosen}
-    seen = sum((result.in_holes for result in results), Counter())
     report = {
         "figures": {**columns, "all": figures(results)},
-        "known holes": {hole: seen[hole] for hole in EXCUSES},
-        "violations": [describe(result, each) for result in results for each in result.violations],
+        "violations": [line for result in results for line in describe(result)],
     }
     if as_json:
         print(json.dumps(report, indent=2))

@@ -1,23 +1,14 @@
 """Faults of the workers, and of the network between them and Redis."""
 
 import os
-import signal
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from benchmarks.rig.servers import until
 
 from .history import TTL
-from .scene import fault
-
-
-@contextmanager
-def frozen(process):
-    process.freeze()
-    try:
-        yield
-    finally:
-        process.thaw()
+from .scene import fault, frozen
+from .worker import BLOCK, BLOCK_IN_TROUBLE, BLOCK_TIME, STOP_AT_WRITE
 
 
 def replace(scene, *workers):
@@ -53,10 +44,30 @@ def stop_waiter(scene):
 def stop_before_write(scene):
     """The pause that only the resource's fence can make harmless."""
     worker = scene.rig.workers[scene.holder]
-    worker.process.send_signal(signal.SIGUSR1)
+    scene.signal(scene.holder, STOP_AT_WRITE)
     until(lambda: os.waitid(os.P_PID, worker.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT))
     time.sleep(2 * TTL)
     worker.thaw()
+
+
+@fault()
+def block_holder(scene):
+    """Its event loop stands still for longer than a lease, and it must keep what it holds."""
+    scene.signal(scene.holder, BLOCK)
+    time.sleep(BLOCK_TIME + TTL / 2)
+
+
+@fault()
+def block_waiter(scene):
+    scene.signal(scene.waiter, BLOCK)
+    time.sleep(BLOCK_TIME + TTL / 2)
+
+
+@fault()
+def block_and_disconnect_holder(scene):
+    scene.signal(scene.holder, BLOCK_IN_TROUBLE)
+    time.sleep(scene.random.uniform(0, TTL))
+    disturb(scene, lambda proxy: scene.random.choice([proxy.cut, proxy.black_hole])())
 
 
 def disturb(scene, apply):

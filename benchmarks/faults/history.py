@@ -11,6 +11,10 @@ from dataclasses import dataclass, field
 
 TTL = 1.0
 MIN_HOLD = 1.5  # longer than TTL, so that it has to outlast a crashed holder's lease
+# Longer than a new primary waits, so that this wait alone cannot keep two holders apart.
+LONG_TTL = 6.0
+# How long two primaries are left side by side: that wait of 3 s, and time to grant after it.
+SPLIT_TIME = 4.5
 
 
 @dataclass
@@ -60,22 +64,10 @@ class Fault:
 
 
 @dataclass
-class Window:
-    """Where and when a known hole was open. `process` is the new one, if it takes one."""
-
-    hole: str
-    names: list[str]
-    start: float
-    end: float
-    process: int | None = None
-
-
-@dataclass
 class History:
     holds: dict[str, Hold] = field(default_factory=dict)
     updates: list[Update] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
-    windows: list[Window] = field(default_factory=list)
     errors: list[dict] = field(default_factory=list)
     totals: dict[str, int] = field(default_factory=dict)
 
@@ -93,8 +85,6 @@ class History:
                 self.updates.append(Update(**facts))
             case "fault":
                 self.faults.append(Fault(**facts))
-            case "window":
-                self.windows.append(Window(**facts))
             case "error":
                 self.errors.append(facts)
             case "totals":

@@ -10,12 +10,11 @@ from pathlib import Path
 from benchmarks.rig.proxy import Proxy
 from benchmarks.rig.servers import Child, Server, until
 
-from .history import Journal
+from .history import LONG_TTL, Journal
 from .topologies import TOPOLOGIES
 from .worker import NAMES, WORKLOADS
 
 WORKERS = 3
-RESTART_GRACE = 2.0
 
 
 def key_of(name):
@@ -23,7 +22,10 @@ def key_of(name):
 
 
 class Rig:
-    """Worker `i` is `workers[i]`, and reaches `server` through `proxies[i][server]`."""
+    """Worker `i` is `workers[i]`, and reaches `server` through `proxies[i][server]`.
+
+    Behind one address, that is the same proxy for every server.
+    """
 
     def __init__(self, topology, peer, seed, path):
         self.topology, self.peer, self.seed, self.path = topology, peer, seed, path
@@ -40,13 +42,8 @@ class Rig:
             self._log = stack.enter_context(self.path.with_suffix(".log").open("w"))
             self.resource = stack.enter_context(Server())
             self.group = stack.enter_context(TOPOLOGIES[self.topology]())
-            self.proxies = [
-                {
-                    server: stack.enter_context(Proxy(server.port, (_host(index), server.port)))
-                    for server in self.group.servers
-                }
-                for index in range(WORKERS)
-            ]
+            self._stack = stack
+            self.proxies = [self._proxies_for(index) for index in range(WORKERS)]
             self._spare = self._spawn()
             stack.callback(self._dismiss_all)
             for index in range(WORKERS):
@@ -57,21 +54,20 @@ class Rig:
     def __exit__(self, *exc_info):
         self._stack.close()
 
-    def hire(self, index, restart_grace=None):
+    def hire(self, index):
         """Put a process that has never seen Redis in the place of a killed worker."""
         entries = self.group.sentinels if self.topology == "sentinel" else self.group.servers
         self._hired += 1
         orders = {
             "journal": str(self.path),
             "seed": f"{self.seed}:{self._hired}",
-            "resource": self.resource.url,
+            "resource": [self.resource.host, self.resource.port],
             "peer": self.peer,
             "workloads": self.workloads,
             "connect": {
                 "topology": self.topology,
                 "host": _host(index),
-                "ports": [server.port for server in entries],
-                "restart_grace": RESTART_GRACE if self.topology == "quorum" else restart_grace,
+                "ports": [self.proxies[index][server].port for server in entries],
             },
         }
         worker = self.workers[index] = self._spare
@@ -98,21 +94,36 @@ class Rig:
             return [index for index, worker in self.workers.items() if worker.pid in pids]
 
         with suppress(TimeoutError):  # a stall is for the progress check to report
-            return until(inside, 5)[0]
+            return until(inside, 2 * LONG_TTL)[0]
         return 0
 
-    def names_on(self, server):
-        return [name for name in NAMES if self.group.primary(key_of(name)) is server]
+    def follow_move(self, server, but=None):
+        """Give the workers proxies at the server's new port. The old ones lead nowhere."""
+        for index, proxies in enumerate(self.proxies):
+            if index != but and proxies[server].port != server.port:
+                proxies[server] = self._proxy(index, server)
 
     def finish(self):
         """Stop the workers, keep the servers' logs, and record what the resource ended up with."""
         for index in list(self.workers):
             self.kill(index)
-        for server in (*self.group.servers, *getattr(self.group, "sentinels", ())):
+        for server in self._all_servers():
             self.path.with_suffix(f".{server.port}.log").write_text(server.log)
         totals = {name: int(self.resource.admin.hget(name, "value") or 0) for name in NAMES}
         self.journal.record("totals", **totals)
         return self.journal.history()
+
+    def _all_servers(self):
+        return [*self.group.servers, *getattr(self.group, "sentinels", ())]
+
+    def _proxies_for(self, index):
+        if self.topology == "address":
+            return dict.fromkeys(self.group.servers, self._proxy(index, self.group.primary()))
+        return {server: self._proxy(index, server) for server in self._all_servers()}
+
+    def _proxy(self, index, server):
+        proxy = Proxy(server.port, (_host(index), server.port), aged=False)
+        return self._stack.enter_context(proxy)
 
     def _spawn(self):
         command = [sys.executable, "-m", f"{__package__}.worker"]

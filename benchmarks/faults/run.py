@@ -5,15 +5,20 @@ import math
 import random
 import time
 import traceback
-from collections import Counter
 from dataclasses import dataclass
 
-from . import client_faults, server_faults  # noqa: F401  (they register their faults)
+from . import (  # noqa: F401  (they register their faults)
+    address_faults,
+    client_faults,
+    failover_faults,
+    restart_faults,
+    server_faults,
+)
 from .checks import Violation, still_stuck, violations
 from .history import Fault, History
-from .holes import known_hole
 from .rig import Rig
 from .scene import FAULTS, Scene, faults_for
+from .worker import LONG
 
 PATIENCE = 60  # seconds from healing until every task must have finished a lease
 
@@ -24,11 +29,10 @@ class Result:
     seed: int
     history: History
     violations: list[Violation]
-    in_holes: Counter
 
     @property
     def faults(self):
-        return self.history.faults[1:]  # the first entry is the start-up
+        return [fault for fault in self.history.faults if fault.name in FAULTS]
 
 
 def schedule(topology, seed, count, only=()):
@@ -42,29 +46,31 @@ def schedule(topology, seed, count, only=()):
 def run(topology, seed, faults, directory, peer="asynclock"):
     """Inject the named faults in turn. The history and the logs go to `directory`."""
     with Rig(topology, peer, seed, directory / f"{topology}-{seed}.jsonl") as rig:
-        name = "start-up"
+        # Waiting out a long lease after each fault would double the time, so that is done once.
+        name, quick = "start-up", [each for each in rig.workloads if each != LONG]
         try:
-            going = watch_recovery(rig, name, time.monotonic())
+            going = watch_recovery(rig, name, time.monotonic(), quick)
             for index, name in enumerate(faults):
                 if not going:
                     break
-                scene = Scene(rig, random.Random(f"{seed}:{index}"))
+                inject, _, workload = FAULTS[name]
+                scene = Scene(rig, random.Random(f"{seed}:{index}"), workload)
                 start = time.monotonic()
-                FAULTS[name][0](scene)
+                inject(scene)
                 rig.group.settle(timeout=90)
-                going = watch_recovery(rig, name, start)
+                going = watch_recovery(rig, name, start, quick)
+            if going:
+                watch_recovery(rig, "the last fault", time.monotonic(), rig.workloads)
         except Exception:
             rig.journal.error(f"the run broke down in {name}: {traceback.format_exc()}")
         history = rig.finish()
-    found = [(each, known_hole(each, history.windows)) for each in violations(history)]
-    unexcused = [violation for violation, hole in found if not hole]
-    return Result(topology, seed, history, unexcused, Counter(hole for _, hole in found if hole))
+    return Result(topology, seed, history, violations(history))
 
 
-def watch_recovery(rig, name, start):
+def watch_recovery(rig, name, start, workloads):
     """Record the fault, once every task has made progress or has had its time. Say which."""
     processes = [worker.pid for worker in rig.workers.values()]
-    fault = Fault(name, start, time.monotonic(), math.inf, processes, rig.workloads)
+    fault = Fault(name, start, time.monotonic(), math.inf, processes, workloads)
     while stuck := still_stuck(rig.journal.history(), fault):
         if time.monotonic() > fault.healed + PATIENCE:
             break

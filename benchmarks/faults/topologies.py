@@ -1,22 +1,64 @@
-"""The four topologies behind one interface: `servers`, `primary(key)` and `settle()`."""
+"""The topologies behind one interface: `servers`, `primary(key)` and `settle()`."""
 
-from contextlib import suppress
+import itertools
+import threading
+from contextlib import contextmanager, suppress
 
-from redis import ResponseError
+from redis import Redis, RedisError, ResponseError
 
 from benchmarks.rig.proxy import Proxy
-from benchmarks.rig.topologies import Cluster, SentinelGroup, Topology
+from benchmarks.rig.servers import AOF, AOF_ALWAYS
+from benchmarks.rig.topologies import Cluster, OneAddress, SentinelGroup, Topology
 
 
 class Single(Topology):
+    def __init__(self, *args):
+        self._args = args
+
     def _start(self):
-        self.servers = [self._run()]
+        self.servers = [self._run(*self._args)]
 
     def primary(self, key):
         return self.servers[0]
 
     def _settled(self):
         return all(server.admin.ping() for server in self.servers)
+
+
+class Evicting(Single):
+    """A `volatile-lru` server that a thread keeps full of expiring keys, as a cache would."""
+
+    MEMORY = "4mb"
+
+    def __init__(self):
+        super().__init__("--maxmemory", self.MEMORY, "--maxmemory-policy", "volatile-lru")
+        self._serials, self._ended = itertools.count(), threading.Event()
+
+    def fill(self, client, keys):
+        for _ in range(keys):
+            with suppress(RedisError):  # it is down, or has nothing left to evict
+                client.set(f"cache:{next(self._serials)}", b"x" * 60_000, ex=3600)
+
+    @contextmanager
+    def out_of_memory(self):
+        admin = self.servers[0].admin
+        admin.config_set("maxmemory", 1)
+        try:
+            yield
+        finally:
+            admin.config_set("maxmemory", self.MEMORY)
+
+    def _start(self):
+        super()._start()
+        thread = threading.Thread(target=self._press, daemon=True)
+        thread.start()
+        self._cleanup.callback(thread.join)
+        self._cleanup.callback(self._ended.set)
+
+    def _press(self):
+        with Redis.from_url(self.servers[0].url) as client:
+            while not self._ended.wait(0.1):
+                self.fill(client, 4)
 
 
 class Independent(Single):
@@ -61,6 +103,11 @@ class PartitionableGroup(SentinelGroup):
 
 TOPOLOGIES = {
     "single": Single,
+    "rdb": lambda: Single("--save", "2 1"),
+    "aof": lambda: Single(*AOF),
+    "aof-always": lambda: Single(*AOF_ALWAYS),
+    "volatile-lru": Evicting,
+    "address": lambda: OneAddress(replicas=2),
     "sentinel": PartitionableGroup,
     "cluster": lambda: Cluster(replicas=1),
     "quorum": Independent,

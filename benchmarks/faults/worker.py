@@ -7,6 +7,7 @@ import asyncio
 import itertools
 import json
 import logging
+import math
 import os
 import random
 import signal
@@ -15,17 +16,20 @@ import time
 import traceback
 
 from redis.asyncio import Redis, RedisCluster, Sentinel
+from redis.asyncio.cluster import ClusterNode
 
 import asynclock
 
 from . import control
-from .history import MIN_HOLD, TTL, Journal
+from .history import LONG_TTL, MIN_HOLD, TTL, Journal
 
 PERMITS = 2
+LONG = "long"
 # The mutexes share names, so that each kind is also checked against the others.
 WORKLOADS = {
     "lock": ["a"],
     "multilock": ["b", "a", "c"],
+    LONG: ["report"],
     "election": ["leader"],
     "min_hold": ["tick"],
     "semaphore": ["pool"],
@@ -33,9 +37,18 @@ WORKLOADS = {
 }
 NAMES = sorted({name for names in WORKLOADS.values() for name in names})
 
+# The signals that a worker obeys.
+STOP_AT_WRITE, STAY = signal.SIGUSR1, signal.SIGUSR2
+BLOCK, BLOCK_IN_TROUBLE = signal.SIGWINCH, signal.SIGURG
+BLOCK_TIME = 2.5 * TTL
+
+
+def ttl_of(workload):
+    return LONG_TTL if workload == LONG else TTL
+
 
 class Resource(Redis):
-    """After SIGUSR1, stops the process on the next write: past every check, not yet sent."""
+    """After STOP_AT_WRITE, stops the process on the next write: past every check, not yet sent."""
 
     stop_at_write = False
 
@@ -50,23 +63,54 @@ class Worker:
     def __init__(self, orders):
         self.journal = Journal(orders["journal"])
         self.random = random.Random(orders["seed"])
-        self.resource = Resource.from_url(orders["resource"], socket_timeout=None)
+        host, port = orders["resource"]
+        self.forbid_shortcuts(orders["connect"]["host"], (host, port))
+        self.resource = Resource.from_url(f"redis://{host}:{port}", socket_timeout=None)
         self.peer = control if orders["peer"] == "redis-py" else asynclock
         self.store = connect(**orders["connect"], peer=orders["peer"])
         self.serials = itertools.count()
         self.writes = set()
-        self.stay_until = 0
+        self.told_to_stay = -math.inf
+        self.leases, self.deadlines = {}, {}  # of the blocks that are running, by id
 
     async def run(self, workloads):
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGUSR1, setattr, self.resource, "stop_at_write", True)
-        loop.add_signal_handler(signal.SIGUSR2, self.stay)
+        loop.add_signal_handler(STOP_AT_WRITE, setattr, self.resource, "stop_at_write", True)
+        loop.add_signal_handler(STAY, self.stay)
+        loop.add_signal_handler(BLOCK, self.block, True)
+        loop.add_signal_handler(BLOCK_IN_TROUBLE, self.block, False)
         loop.set_exception_handler(lambda _, context: self.journal.error(repr(context)))
         await asyncio.gather(*map(self.repeat, workloads))
 
     def stay(self):
         """Remain in every block for long enough that the coming fault meets its renewals."""
-        self.stay_until = time.monotonic() + 2.5 * TTL
+        self.told_to_stay = time.monotonic()
+
+    def block(self, must_keep):
+        """Block the event loop. With no other fault under way, no lease may end meanwhile."""
+        held = [id for id, lease in self.leases.items() if lease.remaining]
+        end = time.monotonic() + BLOCK_TIME
+        while time.monotonic() < end:
+            time.sleep(0.05)
+            for id in held:
+                self.note_renewal(id)
+        if must_keep and (lost := [id for id in held if not self.leases[id].remaining]):
+            self.journal.error(f"{' and '.join(lost)} ran out while the event loop was blocked")
+
+    def note_renewal(self, id):
+        now = time.monotonic()
+        if (remaining := self.leases[id].remaining) and now + remaining > self.deadlines[id] + 0.01:
+            self.deadlines[id] = now + remaining
+            self.journal.record("change", id=id, deadline=now + remaining)
+
+    def forbid_shortcuts(self, host, resource):
+        """A connection around the proxies would miss the faults, and count as on this machine."""
+
+        def audit(event, arguments):
+            if event == "socket.connect" and arguments[1][0] != host and arguments[1] != resource:
+                self.journal.error(f"a worker connected to {arguments[1]}, around its proxies")
+
+        sys.addaudithook(audit)
 
     async def repeat(self, workload):
         while True:
@@ -83,9 +127,9 @@ class Worker:
     async def once(self, workload):
         names = WORKLOADS[workload]
         facts = {"workload": workload, "names": names, "asked": time.monotonic()}
-        options = {"ttl": TTL, "wait": self.random.choice([None, None, None, 3, 0.3])}
+        options = {"ttl": ttl_of(workload), "wait": self.random.choice([None, None, None, 3, 0.3])}
         match workload:
-            case "lock":
+            case "lock" | "long":
                 lock = self.peer.Lock(self.store, *names, **options)
             case "multilock":
                 lock = asynclock.MultiLock(self.store, self.random.sample(names, 3), **options)
@@ -116,14 +160,13 @@ class Worker:
         done = start + self.random.uniform(longest / 2, longest)
         name = self.random.choice(facts["names"])
         exclusive = facts.get("mode", "exclusive") == "exclusive"
-        lost = True
+        stay = ttl_of(facts["workload"]) + 1.5 * TTL
+        self.leases[id], self.deadlines[id], lost = lease, deadline, True
         try:
             if exclusive:
                 value = await self.peer.FencedValue(self.resource, name).get(lease)
-            while (now := time.monotonic()) < (done := max(done, self.stay_until)):
-                if (remaining := lease.remaining) and now + remaining > deadline + 0.01:
-                    deadline = now + remaining
-                    self.journal.record("change", id=id, deadline=deadline)
+            while (now := time.monotonic()) < (done := max(done, self.told_to_stay + stay)):
+                self.note_renewal(id)
                 await asyncio.sleep(min(done - now, 0.1))
             if exclusive:
                 write = self.write(id, lease, name, int(value or 0) + 1)
@@ -133,7 +176,8 @@ class Worker:
             lease.check()
             lost = False
         finally:
-            now = time.monotonic()
+            del self.leases[id]
+            now, deadline = time.monotonic(), self.deadlines.pop(id)
             if remaining := lease.remaining:
                 deadline = now + remaining
             self.journal.record("change", id=id, deadline=deadline, left=now, lost=lost)
@@ -148,23 +192,24 @@ class Worker:
         self.journal.record("update", hold=id, name=name, at=time.monotonic(), value=value)
 
 
-def connect(topology, host, ports, restart_grace, peer):
-    """Every server is reached at `host`, where this worker's proxies listen."""
+def connect(topology, host, ports, peer):
+    """Every server is reached at `host`, where this worker's proxies listen. Settings: default."""
     match topology:
-        case "single":
-            client = Redis(host=host, port=ports[0])
         case "sentinel":
-            sentinel = Sentinel([("127.0.0.1", port) for port in ports], force_master_ip=host)
+            sentinel = Sentinel([(host, port) for port in ports], force_master_ip=host)
             client = sentinel.master_for("locks")
         case "cluster":
-            client = RedisCluster(host, ports[0], address_remap=lambda node: (host, node[1]))
+            nodes = [ClusterNode(host, port) for port in ports]
+            client = RedisCluster(startup_nodes=nodes, address_remap=lambda node: (host, node[1]))
         case "quorum":
-            clients = [Redis(host=host, port=port) for port in ports]
-            return asynclock.Quorum(clients, restart_grace=restart_grace)
+            return asynclock.Quorum([Redis(host=host, port=port) for port in ports])
+        case _:
+            client = Redis(host=host, port=ports[0])
     if peer == "redis-py":
         return client
-    replicas = 0 if peer == "unreplicated" else None
-    return asynclock.Store(client, replicas=replicas, restart_grace=restart_grace)
+    return (
+        asynclock.Store(client, replicas=0) if peer == "unreplicated" else asynclock.Store(client)
+    )
 
 
 if __name__ == "__main__":

@@ -86,6 +86,7 @@ class Translator:
 
     def __init__(self, disguise):
         self._disguise, self._opaque = disguise, False
+        self.replicating = False
         self._requests = hiredis.Reader(notEnoughData=_INCOMPLETE)
         self._replies = hiredis.Reader(notEnoughData=_INCOMPLETE)
         self._errors, self._awaited, self._partial = [], 0, b""
@@ -132,7 +133,7 @@ class Translator:
         elif command == b"INFO":
             self._awaited += 1
         elif command in (b"PSYNC", b"SYNC"):
-            self._opaque = True
+            self.replicating = self._opaque = True
         return hiredis.pack_command(tuple(request))
 
     def _reply(self, raw):

@@ -211,6 +211,11 @@ class Proxy:
         self._held.add("pushes")
 
     @control
+    def hold_replication(self):
+        """Keep back what the server sends to its replicas, and to nobody else."""
+        self._held.add("replication")
+
+    @control
     def release(self):
         """Deliver what was held, in order, and hold no more."""
         self._held.clear()
@@ -314,6 +319,8 @@ class _Link:
         held = self.proxy._held
         if end is self.server:
             return "requests" in held
+        if "replication" in held and self._translator.replicating:
+            return True
         return "replies" in held or ("pushes" in held and self.subscribed and b"message" in data)
 
     def _inspect(self, data):

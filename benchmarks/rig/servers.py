@@ -35,7 +35,7 @@ _started = weakref.WeakSet()
 
 def until(predicate, timeout=20):
     """Poll until `predicate()` is true and return its value. A Redis error counts as false."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while True:
         error = None
         try:
@@ -43,9 +43,9 @@ def until(predicate, timeout=20):
                 return value
         except redis.RedisError as caught:
             error = caught
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > timeout:
             raise TimeoutError(f"{predicate!r} was still false after {timeout} s") from error
-        time.sleep(0.01)
+        time.sleep(min(0.01 + waited / 10, 0.05))
 
 
 def free_port(owner=None, bus=False):

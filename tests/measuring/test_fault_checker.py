@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.faults import checks, holes
-from benchmarks.faults.history import MIN_HOLD, TTL, Fault, History, Hold, Journal, Update, Window
+from benchmarks.faults import checks
+from benchmarks.faults.history import Fault, History, Hold, Journal, Update
 from benchmarks.faults.run import run, schedule
 from benchmarks.faults.scene import faults_for
+from benchmarks.faults.topologies import TOPOLOGIES
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs all of 127.0.0.0/8")
 serials = itertools.count()
@@ -121,41 +122,6 @@ def test_a_killed_holder_is_valid_until_it_dies(tmp_path):
     assert [each.kind for each in checks.violations(journal.history())] == [checks.ERROR]
 
 
-def overlap(at, **later):
-    return found(hold(9, 99), hold(at, 99, **later))
-
-
-def rerun(at):
-    return found(hold(9.9, 10, min_hold=MIN_HOLD), hold(at, 99))
-
-
-RESTART = Window(holes.NEW_PROCESS, ["a"], 10, 10.1, process=2)
-SPLIT = Window(holes.CUT_OFF, ["a"], 10, 20)
-FORGOTTEN = Window(holes.FORGOTTEN_HOLD, ["a"], 10, 10.1)
-
-
-@pytest.mark.parametrize(
-    ("violations", "window", "excused"),
-    [
-        (overlap(15), SPLIT, True),
-        (overlap(9.5), SPLIT, False),
-        (overlap(20.1 + TTL), SPLIT, False),
-        (overlap(15), Window(holes.CUT_OFF, ["b"], 10, 20), False),
-        (found(updates=[Update("id", "a", 15, 1) for _ in range(2)]), SPLIT, False),
-        (overlap(10.5, process=2), RESTART, True),
-        (overlap(10.5, process=3), RESTART, False),
-        (found(hold(10.2, 99), hold(10.5, 99, process=2)), RESTART, False),
-        (found(hold(9, 10, 2), hold(10.5, 99, 1, process=2)), RESTART, False),
-        (rerun(10.1 + TTL), FORGOTTEN, True),
-        (rerun(10.5), FORGOTTEN, False),
-        (overlap(10.05 + TTL), FORGOTTEN, False),
-    ],
-)
-def test_a_known_hole_excuses_nothing_else(violations, window, excused):
-    [violation] = violations
-    assert holes.known_hole(violation, [window]) == (window.hole if excused else None)
-
-
 def test_the_seed_fixes_the_schedule_and_a_round_has_every_fault():
     every = faults_for("cluster")
     first = schedule("cluster", 1, len(every))
@@ -172,7 +138,7 @@ def caught(topology, fault, peer, directory):
 
 @on_linux
 def test_redis_pys_lock_is_caught_overlapping_after_a_restart(tmp_path):
-    assert caught("single", "restart-server", "redis-py", tmp_path) == {checks.OVERLAP}
+    assert caught("single", "restart-empty", "redis-py", tmp_path) == {checks.OVERLAP}
 
 
 @on_linux
@@ -191,10 +157,10 @@ def test_our_lock_is_caught_in_a_failover_when_it_ignores_replicas(tmp_path):
 @on_linux
 @pytest.mark.timeout(400)
 def test_a_short_seeded_run_on_each_topology_finds_no_violation():
-    command = [sys.executable, "-m", "benchmarks.faults", "--faults", "3", "--seed", "1", "--json"]
+    command = [sys.executable, "-m", "benchmarks.faults", "--faults", "2", "--seed", "1", "--json"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     figures = json.loads(done.stdout)["figures"]
-    for topology in ("single", "sentinel", "cluster", "quorum"):
-        assert figures[topology]["faults"] == 3
+    for topology in TOPOLOGIES:
+        assert figures[topology]["faults"] == 2
         assert figures[topology]["updates"] > 0
