@@ -69,7 +69,7 @@ def describe(result):
 
 
 def show(report):
-    console = Console(markup=False, highlight=False, soft_wrap=True)
+    console = Console(markup=False, highlight=False, soft_wrap=True, width=120)
     table = Table("", *report["figures"]["all"], box=box.MARKDOWN)
     for topology, row in report["figures"].items():
         table.add_row(topology, *(f"{figure:,}" for figure in row.values()))

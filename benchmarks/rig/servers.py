@@ -239,8 +239,11 @@ class Server:
         if data not in (None, "empty", "stale", "whole"):
             raise ValueError(f"data must be None, 'empty', 'stale' or 'whole', not {data!r}")
         if data == "whole":
-            self.admin.shutdown(save=True)
-            self._child.process.wait(20)
+            # Not SHUTDOWN SAVE: Redis 7.0.15 can crash while that waits for a replica.
+            self.admin.config_set("save", RDB[1])
+            self.stop()
+            if self._child.process.returncode:
+                raise RuntimeError(f"{PROGRAM} did not shut down cleanly:\n{self.log}")
         self.kill()
         if data in ("empty", "stale"):
             for path in _data_files(self.directory):
