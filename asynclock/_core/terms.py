@@ -3,43 +3,42 @@
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import lru_cache
-from math import ceil, inf
+from math import inf
 from numbers import Real
-from typing import Any, TypedDict
-from urllib.parse import quote
+from typing import Any
+
+from . import timing
 
 Seconds = float | timedelta
 
 EXCLUSIVE = "exclusive"
-READ = "read"  # any other mode is a semaphore's limit
+READ = "read"
+PERMIT = "permit"
 
 _LONGEST_NAME = 1024
+_LONGEST_LABEL = 256
 _LONGEST_TIME = 10 * 365 * 86400
-_SHORTEST_LEASE = 0.1
 
 
-class Options(TypedDict, total=False):
-    """The keyword options of `Lock`."""
-
-    ttl: Seconds
-    wait: Seconds | None
-    reentrant: bool
-    cancel_on_loss: bool
-    max_hold: Seconds | None
-    min_hold: Seconds
-    stall_grace: Seconds
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Terms:
+    """What a claim asks for. Compared by identity, so that it is a cheap key for a cache."""
+
     mode: str
+    limit: int  # a semaphore's, and otherwise 0
+    permits: int
+    candidate: str
+    label: str
     ttl: float  # capped by max_hold
     full_ttl: float
     wait: float
     max_hold: float
+    min_hold: float
+    stall_grace: float
+    # Worked out once, by `timing`:
     longest: float  # how long the key can outlive a renewal
-    wire: bytes
-    patience: float  # silence after which a connection is replaced
+    margin: float
+    patience: float
     retry: float
 
 
@@ -51,10 +50,14 @@ def check_name(name: str) -> str:
     if "\0" in name:
         raise ValueError(f"a lock's name must not contain NUL: {name[:80]!r}")
     if len(name) * 4 > _LONGEST_NAME:
-        size = len(name.encode(errors="surrogatepass"))
-        if size > _LONGEST_NAME:
-            raise ValueError(f"a lock's name must be at most {_LONGEST_NAME} bytes, not {size}")
+        _check_size("a lock's name", name, _LONGEST_NAME)
     return name
+
+
+def _check_size(what: str, text: str, most: int) -> None:
+    size = len(text.encode(errors="surrogatepass"))
+    if size > most:
+        raise ValueError(f"{what} must be at most {most} bytes, not {size}")
 
 
 def seconds(option: str, value: Seconds, least: float = 0) -> float:
@@ -67,7 +70,15 @@ def seconds(option: str, value: Seconds, least: float = 0) -> float:
     return float(value)
 
 
+def flag(option: str, value: bool) -> bool:
+    """Text from an environment variable would count as true, "false" included."""
+    if value not in (True, False):
+        raise TypeError(f"{option} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def terms_of(*options: Any) -> Terms:
+    """Takes the arguments of `_terms_of`, by position."""
     try:
         return _terms_of(*options)
     except TypeError:
@@ -78,30 +89,41 @@ def terms_of(*options: Any) -> Terms:
 @lru_cache(256, typed=True)
 def _terms_of(
     mode: str,
+    limit: int,
+    permits: int,
     candidate: str,
+    label: str | None,
     ttl: Seconds,
     wait: Seconds | None,
     max_hold: Seconds | None,
     min_hold: Seconds,
     stall_grace: Seconds,
 ) -> Terms:
-    cap = inf if max_hold is None else seconds("max_hold", max_hold, _SHORTEST_LEASE)
-    full_ttl = seconds("ttl", ttl, _SHORTEST_LEASE)
+    if label is not None and not isinstance(label, str):
+        raise TypeError(f"label must be a str, not {type(label).__name__}")
+    _check_size("label", label or "", _LONGEST_LABEL)
+    cap = inf if max_hold is None else seconds("max_hold", max_hold, timing.SHORTEST_TTL)
+    full_ttl = seconds("ttl", ttl, timing.SHORTEST_TTL)
     life = min(full_ttl, cap)
     floor, grace = seconds("min_hold", min_hold), seconds("stall_grace", stall_grace)
     if floor > cap:
         raise ValueError(f"min_hold ({floor:g} s) must not exceed max_hold ({cap:g} s)")
-    milliseconds = (ceil(round(t * 1000, 3)) for t in (life, grace, floor, cap if cap < inf else 0))
     return Terms(
         mode=mode,
+        limit=limit,
+        permits=permits,
+        candidate=candidate,
+        label=label or "",
         ttl=life,
         full_ttl=full_ttl,
         wait=inf if wait is None or wait == inf else seconds("wait", wait),
         max_hold=cap,
+        min_hold=floor,
+        stall_grace=grace,
         longest=max(life + grace, floor),
-        wire=" ".join([mode, *map(str, milliseconds), "=" + quote(candidate)]).encode(),
-        patience=min(max(life / 4, 0.05), 2.5),
-        retry=min(life / 20, 0.25),
+        margin=timing.margin(life),
+        patience=timing.patience(life),
+        retry=timing.retry_interval(life),
     )
 
 

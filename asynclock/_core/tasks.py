@@ -6,6 +6,14 @@ from contextvars import Context
 from typing import Any
 
 
+class _QuietTask(asyncio.Task[None]):
+    def __del__(self) -> None:
+        """A loop that is closed by hand drops its tasks, and ours have nothing to report."""
+        coroutine: Any = self.get_coro()
+        if coroutine is not None and not self.done():
+            coroutine.close()
+
+
 class Tasks:
     """The background tasks of one store on one event loop.
 
@@ -15,19 +23,19 @@ class Tasks:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
-        self._running: set[asyncio.Task[None]] = set()
+        self._running: dict[asyncio.Task[None], None] = {}
 
     def start(self, job: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:
         def finished(task: asyncio.Task[None]) -> None:
-            self._running.remove(task)
+            del self._running[task]
             if task.cancelled():
                 self.start(job, name)
             else:
                 task.result()
 
         # Not create_task: an eager task factory would run the job inside its caller.
-        task = asyncio.Task(job(), loop=self.loop, name=f"asynclock {name}", context=Context())
-        self._running.add(task)
+        task = _QuietTask(job(), loop=self.loop, name=f"asynclock {name}", context=Context())
+        self._running[task] = None
         task.add_done_callback(finished, context=Context())
 
     async def still_busy_after(self, timeout: float) -> bool:

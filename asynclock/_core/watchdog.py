@@ -3,10 +3,10 @@
 import asyncio
 from heapq import heappop, heappush
 from math import inf
-from time import monotonic
 from typing import Protocol
 
-from ._redis.tasks import Tasks
+from . import clock
+from .tasks import Tasks
 
 
 class Timed(Protocol):
@@ -14,11 +14,6 @@ class Timed(Protocol):
 
     def tick(self, now: float) -> None:
         """Do what is due, never blocking, and schedule the next tick. May be called early."""
-
-
-def round_up(time: float, step: float) -> float:
-    """Times on a common grid share one wake-up and one batch."""
-    return ((time + 1e-6) // step + 1) * step  # strictly later, also for a time on the grid
 
 
 class Watchdog:
@@ -69,14 +64,14 @@ class Watchdog:
     async def _run(self) -> None:
         loop = self._tasks.loop
         while self._times:
-            now = monotonic()
+            now = clock.now()
             self._sleep = loop.create_future()
             timer = loop.call_later(self._times[0] - now, self._wake)
             try:
                 await self._sleep
             finally:
                 timer.cancel()
-            now = monotonic()
+            now = clock.now()
             while self._times and self._times[0] <= now:
                 when = heappop(self._times)
                 for item in self._batches.pop(when):

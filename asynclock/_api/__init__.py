@@ -1,0 +1,1 @@
+"""The primitives, the lease, and the blocks that a loss cancels."""

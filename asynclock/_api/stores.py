@@ -1,0 +1,147 @@
+"""Store and Quorum: where locks live, and the settings that belong to servers."""
+
+from collections.abc import AsyncIterator, Iterable
+from math import inf
+from typing import Any, Self
+
+from .._core.backend import Backend
+from .._core.snapshot import Snapshot
+from .._core.terms import EXCLUSIVE, Seconds, flag, seconds, terms_of
+from .._redis.protocol import check_prefix
+from .._redis.quorum import QuorumBackend
+from .._redis.store import StoreBackend
+from .._redis.transport import adapter
+from .._redis.transport.adapter import Client, SyncClient
+from .._redis.transport.server import Settings
+from .._redis.transport.stream import Deployment
+
+_DEFAULT = "_asynclock_backend"
+
+
+class Servers:
+    """What a Store and a Quorum have in common."""
+
+    _backend: Backend
+
+    async def locks(self, pattern: str = "*", *, everything: bool = False) -> AsyncIterator[Snapshot]:
+        """A snapshot of each held name that matches the Redis glob `pattern`, sorted by name.
+
+        A string with no TTL is taken for someone's data and left out, unless `everything` is set.
+        """
+        if not isinstance(pattern, str):
+            raise TypeError(f"pattern must be a str, not {type(pattern).__name__}")
+        async for snapshot in self._backend.snapshots(pattern):
+            if everything or any(holder.time_left < inf for holder in snapshot.holders):
+                yield snapshot
+
+    async def ready(self, *, ttl: Seconds | None = None) -> None:
+        """Raise the `LockUnavailable` that an acquire with this `ttl`, by default that of `Lock`,
+        would meet now. For start-up and readiness probes."""
+        ttl = min(10, self._backend.longest_ttl) if ttl is None else ttl
+        await self._backend.ready(terms_of(EXCLUSIVE, 0, 1, "", None, ttl, 0, None, 0, 0))
+
+    async def aclose(self) -> None:
+        """End what this event loop holds or awaits here, and close its connections.
+
+        A running block is cancelled as for any loss, and its key goes when it exits. Further use
+        on this loop raises `LockUnavailable`, until `async with` opens the store again.
+        """
+        await self._backend.aclose()
+
+    async def __aenter__(self) -> Self:
+        self._backend.reopen()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+
+class Store(Servers):
+    """Settings that belong to a server, not to a lock. Pass it to a lock in place of a client.
+
+    A store opens its own connections on first use and closes them when idle, with the client or
+    with the event loop, so it needs no closing. It may be shared between threads, event loops
+    and forks, and between `asynclock` and `asynclock.sync`.
+
+    Args:
+        redis: Any redis-py or valkey-py client. Only its address and credentials are used.
+        prefix: Put before every key and channel.
+        replicas: How many replicas must acknowledge a grant or an extension. By default, all
+            that could be promoted; a lease that one of them lacks is kept short.
+        allow_eviction: Accept a server that may evict a held lock.
+        restart_grace: Grant nothing until the server has been up this long; no lock's `ttl` may
+            be longer. 0 turns the wait on a young server off, for throwaway servers.
+    """
+
+    def __init__(
+        self,
+        redis: Client | SyncClient | Deployment,
+        *,
+        prefix: str = "asynclock:",
+        replicas: int | None = None,
+        allow_eviction: bool = False,
+        restart_grace: Seconds | None = None,
+    ) -> None:
+        self._client = redis
+        settings = _settings(prefix, replicas, allow_eviction, restart_grace)
+        self._backend = self._make_backend(_deployment_of(redis), settings)
+
+    def _make_backend(self, deployment: Deployment, settings: Settings) -> Backend:
+        return StoreBackend(deployment, settings)
+
+
+class Quorum(Servers):
+    """Three or more independent servers, passed to a lock in place of a client.
+
+    A lock is held while a majority of them hold it. There is no queue: waiters try again after
+    a random pause, and no order is promised. It serves `Lock`, `MultiLock` and `Election`.
+
+    Args:
+        clients: One redis-py or valkey-py client for each server.
+        restart_grace: A server counts once it has been up this long. No `ttl` may be longer.
+        prefix, allow_eviction: As for `Store`.
+    """
+
+    def __init__(
+        self,
+        clients: Iterable[Client | SyncClient | Deployment],
+        *,
+        restart_grace: Seconds | None = 10,
+        prefix: str = "asynclock:",
+        allow_eviction: bool = False,
+    ) -> None:
+        if not isinstance(clients, Iterable):
+            raise TypeError("a Quorum takes a list of clients, one for each server")
+        settings = _settings(prefix, None, allow_eviction, restart_grace)
+        self._backend = QuorumBackend(list(map(_deployment_of, clients)), settings)
+
+
+def backend_of(redis: Servers | Client | SyncClient) -> Backend:
+    """The back end of a store, or a client's default one, which lives as long as its pool."""
+    backend: Backend | None = getattr(getattr(redis, "connection_pool", redis), _DEFAULT, None)
+    if backend is not None:
+        return backend
+    if isinstance(redis, Servers):
+        return redis._backend  # noqa: SLF001
+    defaults: dict[str, Backend] = vars(adapter.pool_of(redis))
+    return defaults.setdefault(_DEFAULT, backend_of(Store(redis)))
+
+
+def client_of(redis: Store | Client | SyncClient) -> Any:
+    """The client that a store was built from, or the client itself."""
+    return redis._client if isinstance(redis, Store) else redis  # noqa: SLF001
+
+
+def _deployment_of(redis: Client | SyncClient | Deployment) -> Deployment:
+    return redis if isinstance(redis, Deployment) else adapter.deployment_of(redis)
+
+
+def _settings(
+    prefix: str, replicas: int | None, allow_eviction: bool, restart_grace: Seconds | None
+) -> Settings:
+    if replicas is not None and type(replicas) is not int:
+        raise TypeError(f"replicas must be an int or None, not {replicas!r}")
+    if replicas is not None and replicas < 0:
+        raise ValueError(f"replicas must not be negative, not {replicas}")
+    grace = None if restart_grace is None else seconds("restart_grace", restart_grace)
+    return Settings(check_prefix(prefix), replicas, flag("allow_eviction", allow_eviction), grace)

@@ -1,0 +1,1 @@
+"""What a lock is, whatever stores it. Nothing here imports Redis."""
