@@ -1,15 +1,16 @@
 """A safe, fair and fast distributed lock for asyncio, on Redis."""
 
-from ._decorator import locked
-from ._election import Election
-from ._errors import LockError, LockLost, LockTimeout, LockUnavailable
-from ._fenced import FencedValue
-from ._lease import Lease
-from ._lock import Lock, RWLock, Semaphore
-from ._multi import MultiLock
-from ._quorum import Quorum
-from ._snapshot import Holder, Snapshot, Waiter
-from ._store import Store
+from ._api.decorator import locked
+from ._api.election import Election
+from ._api.fenced import FencedValue
+from ._api.lease import Lease
+from ._api.lock import Lock, RWLock, Semaphore
+from ._api.multi import MultiLock
+from ._api.stores import Quorum, Store
+from ._core.errors import LockError, LockLost, LockTimeout, LockUnavailable, LossKind
+from ._core.snapshot import Holder, Snapshot, Waiter
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Election",
@@ -21,6 +22,7 @@ __all__ = [
     "LockLost",
     "LockTimeout",
     "LockUnavailable",
+    "LossKind",
     "MultiLock",
     "Quorum",
     "RWLock",

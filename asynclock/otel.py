@@ -3,11 +3,10 @@
 import asyncio
 from collections.abc import Callable
 from contextvars import Token
-from time import monotonic
 from typing import cast
 
-from . import _telemetry
-from ._errors import LockTimeout, LockUnavailable
+from ._core import clock, telemetry
+from ._core.errors import LockTimeout, LockUnavailable, Loss
 
 try:
     from opentelemetry import context, metrics, trace
@@ -37,7 +36,7 @@ def instrument(
     """
     if group is not None and not callable(group):
         raise TypeError(f"group must be a function of the lock's name, not {group!r}")
-    _telemetry.observer = _Observer(
+    telemetry.observer = _Observer(
         trace.get_tracer("asynclock", tracer_provider=tracer_provider),
         metrics.get_meter("asynclock", meter_provider=meter_provider),
         group,
@@ -46,7 +45,7 @@ def instrument(
 
 def uninstrument() -> None:
     """Stop recording. Acquisitions that are under way are still followed to their end."""
-    _telemetry.observer = None
+    telemetry.observer = None
 
 
 class _Observer:
@@ -111,18 +110,20 @@ class _Acquisition:
     def exited(self, entry: object) -> None:
         context.detach(cast("Token[context.Context]", entry))
 
-    def ended(self, loss: str | None) -> None:
+    def ended(self, loss: Loss | None) -> None:
         if loss is not None:
             self._observer.losses.add(1, self._labels)
-        self._end(self._observer.holds, "released" if loss is None else "lost", loss)
+        self._end(
+            self._observer.holds, "released" if loss is None else "lost", loss and loss.reason
+        )
 
     def _begin(self, span: str) -> None:
         attributes = {**self._labels, "asynclock.name": self._name}
         self._span = self._observer.tracer.start_span(span, attributes=attributes)
-        self._since = monotonic()
+        self._since = clock.now()
 
     def _end(self, durations: metrics.Histogram, outcome: str, problem: str | None) -> None:
-        durations.record(monotonic() - self._since, {**self._labels, "asynclock.outcome": outcome})
+        durations.record(clock.now() - self._since, {**self._labels, "asynclock.outcome": outcome})
         self._span.set_attribute("asynclock.outcome", outcome)
         if problem is not None:
             self._span.set_status(trace.StatusCode.ERROR, problem)

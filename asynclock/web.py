@@ -9,9 +9,9 @@ from __future__ import annotations
 from math import ceil
 from typing import TYPE_CHECKING, NamedTuple
 
-from ._errors import LockLost, LockTimeout, LockUnavailable
-from ._telemetry import log
-from ._terms import Seconds, seconds
+from ._core.errors import LockLost, LockTimeout, LockUnavailable
+from ._core.telemetry import log
+from ._core.terms import Seconds, seconds
 
 if TYPE_CHECKING:
     from aiohttp.typedefs import Handler
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = ["setup_aiohttp", "setup_starlette"]
 
-# Gravest first. An error's own message stays out: it has the lock's name and Redis's address.
+# Gravest first. An error's own message stays out: it has names, labels and Redis's address.
 _ANSWERS = (
     (LockLost, 503, "lock_lost", "The request was interrupted, and may have taken effect."),
     (LockUnavailable, 503, "lock_unavailable", "The service is unavailable. Try again later."),

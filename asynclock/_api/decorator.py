@@ -4,47 +4,82 @@ import inspect
 import re
 from collections.abc import Callable, Coroutine, Iterator
 from functools import wraps
+from math import inf
 from string import Formatter
-from typing import Any, ParamSpec, TypeVar, Unpack
+from types import SimpleNamespace
+from typing import Any, ParamSpec, TypeVar, Unpack, cast
 
-from ._backend import Backend
-from ._lock import Lock
-from ._redis.clients import Client
-from ._terms import Options
+from .._core.backend import Backend
+from .._redis.transport.adapter import Client
+from .lock import Lock
+from .request import Options
+from .stores import Servers
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 def locked(
-    redis: Client | Backend, name: str, **options: Unpack[Options]
+    redis: Client | Servers | Callable[[], Client | Servers], name: str, **options: Unpack[Options]
 ) -> Callable[[Callable[P, Coroutine[Any, Any, T]]], Callable[P, Coroutine[Any, Any, T]]]:
     """Run each call of an `async def` under a `Lock`, with the options of `Lock`.
 
     `name` is filled from the call's arguments by `str.format`, as in "order:{order.id}".
+    `redis` may be a function, which is called at each use, for a client that is made later.
     """
-    Lock(redis, name, **options)
+    client = late_bound(redis, lambda client: Lock(client, name, **options))
 
     def decorate(
         function: Callable[P, Coroutine[Any, Any, T]],
     ) -> Callable[P, Coroutine[Any, Any, T]]:
         if not inspect.iscoroutinefunction(function):
-            raise TypeError(f"@locked needs an `async def` that is no generator, not {function!r}")
-        signature = inspect.signature(function)
-        for field in _fields(name):
-            if field not in signature.parameters:
-                raise ValueError(f"{{{field}}} in {name!r} is no parameter of {function!r}")
+            raise TypeError(
+                f"@locked needs an `async def` that is no generator, not {function!r}."
+                " A plain function has asynclock.sync.locked"
+            )
+        name_for = namer(name, function)
 
         @wraps(function)
         async def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-            call = signature.bind(*args, **kwargs)
-            call.apply_defaults()
-            async with Lock(redis, _Naming().vformat(name, (), call.arguments), **options):
+            async with Lock(client(), name_for(*args, **kwargs), **options):
                 return await function(*args, **kwargs)
 
         return wrapper
 
     return decorate
+
+
+def late_bound(redis: Any, build: Callable[[Any], object]) -> Callable[[], Any]:
+    """A function that gives the client. It builds a lock now, so that bad options fail early."""
+    if callable(redis):
+        if inspect.iscoroutinefunction(redis):
+            raise TypeError("the function that gives the client must not be an `async def`")
+        build(_Nowhere())
+        return cast("Callable[[], Any]", redis)
+    build(redis)
+    return lambda: redis
+
+
+def namer(template: str, function: Callable[..., object]) -> Callable[..., str]:
+    """A function that fills the template from the arguments of a call to `function`."""
+    signature = inspect.signature(function)
+    for field in _fields(template):
+        if field not in signature.parameters:
+            raise ValueError(f"{{{field}}} in {template!r} is no parameter of {function!r}")
+
+    def name_for(*args: object, **kwargs: object) -> str:
+        call = signature.bind(*args, **kwargs)
+        call.apply_defaults()
+        return _Naming().vformat(template, (), call.arguments)
+
+    return name_for
+
+
+class _Nowhere(Servers):
+    """Stands in for a client that is not there yet, in a lock that is only built."""
+
+    def __init__(self) -> None:
+        self._backend = cast(Backend, SimpleNamespace(longest_ttl=inf))
 
 
 class _Naming(Formatter):

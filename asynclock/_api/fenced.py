@@ -2,14 +2,16 @@
 
 from typing import Any
 
-from redis.typing import EncodableT
+from .._core.errors import LockLost, Loss, LossKind
+from .._core.terms import EXCLUSIVE
+from .._redis.scripts import FENCED
+from .._redis.transport import adapter
+from .._redis.transport.adapter import Client
+from .lease import BaseLease, state_of
+from .primitive import check_asynchronous
+from .stores import Store, client_of
 
-from ._errors import LockLost
-from ._lease import Lease
-from ._redis.clients import Client, pool_of
-from ._redis.scripts import FENCED
-from ._store import Store
-from ._terms import EXCLUSIVE
+Value = bytes | bytearray | memoryview | str | int | float
 
 
 class FencedValue:
@@ -20,35 +22,46 @@ class FencedValue:
     """
 
     def __init__(self, redis: Client | Store, key: str) -> None:
-        self._client = redis._client if isinstance(redis, Store) else redis
-        pool_of(self._client)
-        if not isinstance(key, str):
-            raise TypeError(f"key must be a str, not {type(key).__name__}")
-        if not key:
-            raise ValueError("key must not be empty")
-        self.key = key
+        self._client = client_of(redis)
+        adapter.pool_of(self._client)
+        check_asynchronous(self._client, "FencedValue")
+        self.key = check_key(key)
 
-    async def get(self, lease: Lease) -> Any:
+    async def get(self, lease: BaseLease) -> Any:
         """The value as the client's GET would give it, or None. Shuts out older leases.
 
         Raises `LockLost` if this lease has ended or a newer one has been here.
         """
-        return await self._run(lease)
+        return accept(self.key, lease, await self._client.eval(*command(self.key, lease)))
 
-    async def set(self, lease: Lease, value: EncodableT) -> None:
+    async def set(self, lease: BaseLease, value: Value) -> None:
         """Store the value. Raises `LockLost`, and stores nothing, where `get` would."""
-        await self._run(lease, value)
+        accept(self.key, lease, await self._client.eval(*command(self.key, lease, value)))
 
-    async def _run(self, lease: Lease, *value: EncodableT) -> Any:
-        if not isinstance(lease, Lease):
-            raise TypeError(f"expected a Lease, not {type(lease).__name__}")
-        if lease._mode != EXCLUSIVE:
-            raise TypeError("FencedValue takes exclusive leases only, not a reader's or a permit")
-        lease.check()
-        client: Any = self._client
-        accepted, result = await client.eval(FENCED.source, 1, self.key, lease.fence, *value)
-        if not accepted:
-            reason = f"{self.key!r} has seen fence {int(result)}, newer than {lease.fence}"
-            lease._hold.lose(reason)
-            raise LockLost(lease.name, reason)
-        return result
+
+def check_key(key: str) -> str:
+    if not isinstance(key, str):
+        raise TypeError(f"key must be a str, not {type(key).__name__}")
+    if not key:
+        raise ValueError("key must not be empty")
+    return key
+
+
+def command(key: str, lease: BaseLease, *value: Value) -> tuple[Any, ...]:
+    """The arguments of EVAL, for a lease that may go ahead."""
+    if not isinstance(lease, BaseLease):
+        raise TypeError(f"expected a Lease, not {type(lease).__name__}")
+    if state_of(lease).request.terms.mode != EXCLUSIVE:
+        raise TypeError("FencedValue takes exclusive leases only, not a reader's or a permit")
+    lease.check()
+    return FENCED.source, 1, key, lease.fence, *value
+
+
+def accept(key: str, lease: BaseLease, reply: tuple[int, Any]) -> Any:
+    """The value in the reply. A newer fence there proves that the lease is lost."""
+    accepted, result = reply
+    if not accepted:
+        reason = f"{key!r} has seen fence {int(result)}, newer than {lease.fence}"
+        state_of(lease).lose(Loss(LossKind.gone, reason))
+        raise LockLost(lease.name, reason, LossKind.gone)
+    return result

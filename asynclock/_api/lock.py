@@ -2,18 +2,21 @@
 
 from typing import Unpack
 
-from ._backend import Backend
-from ._primitive import Primitive
-from ._quorum import Quorum
-from ._redis.clients import Client
-from ._snapshot import Snapshot
-from ._terms import READ, Options
+from .._core.errors import shorten
+from .._core.snapshot import Snapshot
+from .._core.terms import PERMIT, READ
+from .._redis.transport.adapter import Client
+from .primitive import Primitive
+from .request import Options
+from .stores import Servers, backend_of
+
+_LARGEST_COUNT = 10**12  # Lua adds and prints these exactly
 
 
 class Single(Primitive):
     async def inspect(self) -> Snapshot:
         """Who holds the name now, and who waits for it."""
-        return await self._backend._inspect(self.name, with_waiters=True)
+        return await self._request.backend.inspect(self.name, with_waiters=True)
 
 
 class Lock(Single):
@@ -34,37 +37,48 @@ class Lock(Single):
         max_hold: End the lease, as a loss, this long after the grant.
         min_hold: Keep the name taken this long after the grant, even if the block ends sooner.
         stall_grace: Keep others out up to this much longer while an overdue holder is connected.
+        label: Up to 256 bytes of text that say who holds or waits, in snapshots and timeouts.
     """
 
 
 class Semaphore(Single):
-    """At most `limit` holders, first come, first served. Takes the options of `Lock`.
+    """Holders whose permits add up to at most `limit`, first come, first served.
 
-    Entering raises `ValueError` while the name is held as a lock or under another limit.
+    A claim enters when the permits held, plus its own `permits`, fit its own `limit`. So limits
+    may differ while a change rolls out. A heavy claim is not overtaken by lighter ones. Entering
+    raises `ValueError` while the name is held as a lock. Takes the options of `Lock`.
     """
 
     _kind = "semaphore"
+    _public_name = "Semaphore"
 
     def __init__(
-        self, redis: Client | Backend, name: str, limit: int, **options: Unpack[Options]
+        self,
+        redis: Client | Servers,
+        name: str,
+        limit: int,
+        *,
+        permits: int = 1,
+        **options: Unpack[Options],
     ) -> None:
         _refuse_quorum(redis, "Semaphore", "each server could admit a different set of holders")
-        if type(limit) is not int:
-            raise TypeError(f"limit must be an int, not {limit!r}")
-        if limit < 1:
-            raise ValueError(f"limit must be at least 1, not {limit}")
-        self.limit = limit
-        self._mode = str(limit)
+        self.limit = _count("limit", limit)
+        self.permits = _count("permits", permits)
+        if permits > limit:
+            raise ValueError(f"permits ({permits}) must not exceed limit ({limit})")
+        self._shape = (PERMIT, limit, permits, "")
         super().__init__(redis, name, **options)
 
 
 class Reader(Single):
-    _mode = READ
+    _shape = (READ, 0, 1, "")
     _kind = "read"
+    _public_name = "RWLock"
 
 
 class Writer(Single):
     _kind = "write"
+    _public_name = "RWLock"
 
 
 class RWLock:
@@ -73,14 +87,14 @@ class RWLock:
     A writer is a `Lock` of the same name.
     """
 
-    def __init__(self, redis: Client | Backend, name: str, **options: Unpack[Options]) -> None:
+    def __init__(self, redis: Client | Servers, name: str, **options: Unpack[Options]) -> None:
         _refuse_quorum(redis, "RWLock", "with no queue, readers would starve writers")
         self._reader = Reader(redis, name, **options)
         self._writer = Writer(redis, name, **options)
         self.name = name
 
     def __repr__(self) -> str:
-        return f"<RWLock {self.name!r}>"
+        return f"<RWLock {shorten(self.name)!r}>"
 
     def read(self) -> Reader:
         """The shared side, for `async with` or `acquire()`."""
@@ -98,11 +112,19 @@ class RWLock:
         """Who holds the name now, and who waits for it."""
         return await self._writer.inspect()
 
-    async def revoke(self) -> bool:
+    async def revoke(self, *, fence: int | None = None) -> bool:
         """Take it from the writer or from all readers, as `Lock.revoke` does."""
-        return await self._writer.revoke()
+        return await self._writer.revoke(fence=fence)
 
 
-def _refuse_quorum(redis: object, kind: str, reason: str) -> None:
-    if isinstance(redis, Quorum):
+def _count(option: str, value: int) -> int:
+    if type(value) is not int:
+        raise TypeError(f"{option} must be an int, not {value!r}")
+    if not 1 <= value <= _LARGEST_COUNT:
+        raise ValueError(f"{option} must be at least 1 and at most 10**12, not {value}")
+    return value
+
+
+def _refuse_quorum(redis: Client | Servers, kind: str, reason: str) -> None:
+    if isinstance(redis, Servers) and not backend_of(redis).has_queue:
         raise TypeError(f"{kind} cannot run on a Quorum: {reason}")

@@ -1,58 +1,85 @@
 """MultiLock: several names, all or none."""
 
+import asyncio
 from collections.abc import Iterable
-from time import monotonic
 from typing import Unpack
 
-from ._backend import Backend, step_ends
-from ._errors import LockTimeout, LockUnavailable
-from ._group import Group
-from ._hold import HELD, HURRIED, Hold, abandon
-from ._primitive import Primitive
-from ._redis.clients import Client
-from ._redis.failures import NO_ANSWER
-from ._terms import Options, Terms, check_name
+from .._core import clock, timing
+from .._core.errors import LockTimeout, LockUnavailable
+from .._core.group import Group
+from .._core.hold import HELD, Hold, abandon
+from .._core.terms import Terms, check_name
+from .._redis.transport.adapter import Client
+from .primitive import Primitive
+from .request import Options, Request
+from .stores import Servers
+
+MOST_NAMES = 10_000
+_ASKED_AT_ONCE = 100
 
 
-class MultiLock(Primitive):
-    """Holds every one of `names`, or none. Takes the options of `Lock`.
+class _MultiRequest(Request):
+    __slots__ = ()
 
-    Names are taken in sorted order, and the earlier ones are held while it waits for the later,
-    so MultiLocks never deadlock. `wait` covers the whole. Losing one name loses the lease. Its
-    fence is written to every name, so it is good for each of them.
-    """
-
-    _kind = "multi"
-
-    def __init__(
-        self, redis: Client | Backend, names: Iterable[str], **options: Unpack[Options]
-    ) -> None:
-        if isinstance(names, str | bytes) or not isinstance(names, Iterable):
-            raise TypeError(f"names must be a list of names, not a {type(names).__name__}")
-        self.names = tuple(sorted(set(map(check_name, names))))
-        if not self.names:
-            raise ValueError("names must not be empty")
-        super().__init__(redis, self.names[0], **options)
-        self.name, self._names = ", ".join(self.names), self.names
-
-    async def _take(self, terms: Terms, task_name: str) -> Hold:
-        started = monotonic()
+    async def take(self, terms: Terms, task_name: str) -> Hold:
+        started = clock.now()
         while True:
             group = Group(len(self.names))
             try:
                 for name in self.names:
-                    group.add(await self._backend._acquire(name, terms, task_name, started))
+                    group.add(await self.backend.acquire(name, terms, task_name, started))
                     if group.state is not HELD:
                         break
                 else:
-                    if await group.agree(step_ends(started, terms)):
+                    limit = timing.step_ends(started, clock.now(), terms.wait, terms.patience)
+                    if await group.agree(limit):
                         return group
             except BaseException as error:
                 await abandon(group, error)
                 if isinstance(error, LockTimeout) and not group.settled:
                     await group.change()
                 raise
-            group.leave(used=False, within=HURRIED)
-            if monotonic() >= started + max(terms.wait, 1):
-                reason = group.cause or NO_ANSWER
+            reason = group.loss.reason if group.loss else "Redis did not answer in time"
+            group.leave(used=False, within=timing.HURRIED_RELEASE_WAIT)
+            if clock.now() >= started + max(terms.wait, timing.FIRST_ANSWER):
                 raise LockUnavailable(self.name, f"a name could not be kept: {reason}")
+
+    async def is_held(self) -> bool:
+        for first in range(0, len(self.names), _ASKED_AT_ONCE):
+            names = self.names[first : first + _ASKED_AT_ONCE]
+            if any(await asyncio.gather(*map(self.backend.is_held, names))):
+                return True
+        return False
+
+    def check_hand_over(self) -> None:
+        raise TypeError("a MultiLock's lease cannot be detached or resumed")
+
+
+class MultiLock(Primitive):
+    """Holds every one of `names`, up to 10,000, or none. Takes the options of `Lock`.
+
+    Names are taken in sorted order, and the earlier ones are held while it waits for the later,
+    so MultiLocks never deadlock. `wait` covers the whole. Losing one name loses the lease. Its
+    fence is written to every name, so it is good for each of them.
+    """
+
+    _request_type = _MultiRequest
+    _kind = "multi"
+    _public_name = "MultiLock"
+
+    def __init__(
+        self, redis: Client | Servers, names: Iterable[str], **options: Unpack[Options]
+    ) -> None:
+        if isinstance(names, str | bytes) or not isinstance(names, Iterable):
+            raise TypeError(f"names must be a list of names, not a {type(names).__name__}")
+        distinct = set()
+        for name in names:
+            distinct.add(check_name(name))
+            if len(distinct) > MOST_NAMES:
+                raise ValueError(f"a MultiLock takes at most {MOST_NAMES:,} names")
+        if not distinct:
+            raise ValueError("names must not be empty")
+        self.names = tuple(sorted(distinct))
+        super().__init__(redis, self.names[0], **options)
+        self._request.names = self.names
+        self._request.name = self.name = ", ".join(self.names)

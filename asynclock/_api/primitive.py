@@ -1,32 +1,47 @@
-"""What every kind of lock does: enter, exit, acquire, inspect."""
+"""What every kind of lock does: enter, exit, acquire, revoke."""
 
 import asyncio
-import sys
-from collections.abc import Awaitable, Coroutine
 from math import inf
-from time import monotonic
+from sys import _getframe
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, Never, NoReturn, cast
 
-from . import _telemetry
-from ._backend import Backend
-from ._block import blocks_of, find_block
-from ._errors import LockTimeout
-from ._hold import Hold
-from ._lease import Lease
-from ._redis.clients import Client
-from ._store import backend_of
-from ._terms import EXCLUSIVE, READ, Seconds, Terms, check_name, terms_of, trying_once
+from .._core.errors import LockTimeout, shorten
+from .._core.terms import EXCLUSIVE, Seconds, check_name, flag, terms_of, trying_once
+from .._redis.transport import adapter
+from .._redis.transport.adapter import Client
+from . import nesting
+from .blocks import AsyncExit, Block, blocks_around, blocks_in, blocks_of
+from .exits import ExitMethod, claim_exit
+from .lease import Lease, current_task
+from .lease_state import LeaseState, calling_place, check_ticket, check_ttl, obtain
+from .request import Request, refuse_options
+from .stores import Servers, backend_of
+from .task_inspection import Task
+
+_asynchronous: set[type] = set()  # kinds of `redis` argument that have passed the check
+
+
+def check_asynchronous(redis: object, name: str) -> None:
+    if not isinstance(redis, Servers):
+        adapter.pool_of(redis)
+        if adapter.is_synchronous(redis):
+            raise TypeError(
+                "this Redis client is synchronous: pass one from redis.asyncio,"
+                f" or use asynclock.sync.{name}"
+            )
 
 
 class Primitive:
-    _mode = EXCLUSIVE
-    _candidate = ""
+    # What a subclass changes, before it calls `__init__`:
+    _request_type = Request
     _kind = "lock"
+    _shape: tuple[str, int, int, str] = (EXCLUSIVE, 0, 1, "")  # mode, limit, permits, candidate
+    _public_name = "Lock"
 
     def __init__(
         self,
-        redis: Client | Backend,
+        redis: Client | Servers,
         name: str,
         *,
         ttl: Seconds = 10,
@@ -36,125 +51,110 @@ class Primitive:
         max_hold: Seconds | None = None,
         min_hold: Seconds = 0,
         stall_grace: Seconds = 0,
+        label: str | None = None,
+        **unknown: Never,
     ) -> None:
-        self._backend = backend = backend_of(redis)
-        self.name = check_name(name)
-        self._names: tuple[str, ...] = (name,)
-        self._terms = terms_of(
-            self._mode, self._candidate, ttl, wait, max_hold, min_hold, stall_grace
+        # Most locks are built for one use, so the usual case makes as few calls as it can.
+        if unknown:
+            refuse_options(self._public_name, unknown)
+        if type(redis) not in _asynchronous:
+            check_asynchronous(redis, self._public_name)
+            _asynchronous.add(type(redis))
+        self._request = request = self._request_type()
+        request.backend = backend = backend_of(redis)
+        request.kind = self._kind
+        self.name = request.name = check_name(name)
+        request.names = (name,)
+        mode, limit, permits, candidate = self._shape
+        request.terms = terms = terms_of(
+            mode, limit, permits, candidate, label, ttl, wait, max_hold, min_hold, stall_grace
         )
-        self._reentrant = reentrant
-        self._cancels = cancel_on_loss
-        grace = backend._restart_grace
-        if grace is not None and self._terms.ttl > grace:
-            raise ValueError(
-                f"ttl ({self._terms.ttl:g} s) must not exceed restart_grace ({grace:g} s)"
-            )
+        request.reentrant = reentrant is not False and flag("reentrant", reentrant)
+        request.cancel_on_loss = cancel_on_loss is True or flag("cancel_on_loss", cancel_on_loss)
+        if terms.ttl > backend.longest_ttl:
+            check_ttl(terms.ttl, backend.longest_ttl)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name!r}>"
+        return f"<{type(self).__name__} {shorten(self.name)!r}>"
 
     async def __aenter__(self) -> Lease:
-        task = asyncio.current_task()
-        lease = self._enclosing(task) if self._reentrant and task in blocks_of else None
-        if lease is None:
-            lease = await self._acquire(task)
-        lease._enter(self, task, sys._getframe(1), self._cancels)
+        # The frame is not kept across the wait: with ours, it would make a reference cycle.
+        paired = claim_exit(self, _getframe(1))
+        request, task = self._request, current_task()
+        if task not in blocks_of and not blocks_in:
+            state = await obtain(request, request.terms, task.get_name())
+            lease = Lease(state)
+        elif request.reentrant and (outer := nesting.covering(request, self._own_blocks(task))):
+            state, lease = outer.state, cast(Lease, outer.lease)
+        else:
+            state = await self._obtain_inside_blocks(task)
+            lease = Lease(state)
+        Block(state, lease, self, task, _getframe(1), paired, request.cancel_on_loss)
         return lease
 
-    def __aexit__(
-        self, _: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> Coroutine[Any, Any, None]:
-        block = find_block(self, sys._getframe(1))
-        return block.lease._exit(block, error)
+    if TYPE_CHECKING:
 
-    async def acquire(self) -> Lease:
+        async def __aexit__(
+            self, kind: object, error: BaseException | None, traceback: TracebackType | None, /
+        ) -> None: ...
+
+    else:
+        __aexit__ = ExitMethod(AsyncExit)
+
+    async def acquire(self, **unknown: Never) -> Lease:
         """Take the lock for no task in particular. The lease is renewed until it is released,
         cancels nothing, and logs a warning if it is lost. A cancel leaves nothing behind."""
-        return await self._acquire(asyncio.current_task())
+        if unknown:
+            refuse_options("acquire()", unknown)
+        place = calling_place()
+        return _unguarded(await self._obtain_inside_blocks(current_task()), place)
+
+    async def resume(self, ticket: str) -> Lease:
+        """Take over, under a greater fence, the lease that `detach` gave this ticket for.
+
+        The lease is like one from `acquire`. Raises `LockLost` for a ticket that is used, expired
+        or revoked, and `ValueError` for text that is no ticket for this name.
+        """
+        request, place = self._request, calling_place()
+        check_ticket(request, ticket)
+        state = await obtain(request, request.terms, current_task().get_name(), ticket)
+        return _unguarded(state, place)
 
     async def locked(self) -> bool:
         """Whether anyone holds it now."""
-        for name in self._names:
-            if (await self._backend._inspect(name, with_waiters=False)).holders:
-                return True
-        return False
+        return await self._request.is_held()
 
-    async def revoke(self) -> bool:
-        """Take it from its holders, who are cancelled at once. Returns whether there were any.
+    async def revoke(self, *, fence: int | None = None) -> bool:
+        """Take it from its holders, or from the one with this fence. They are cancelled at once.
+        Returns whether there were any.
 
         The next waiter enters only when they have released or their leases have run out.
         This also ends `min_hold`. Another library's key is left alone.
         """
-        # All at once, or the holder would release the later names to the next in line first.
-        return any(await asyncio.gather(*map(self._backend._revoke, self._names)))
+        return await self._request.revoke(fence)
 
-    async def _acquire(self, task: asyncio.Task[Any] | None) -> Lease:
-        if task is None:
-            raise RuntimeError("a lock must be acquired inside an asyncio task")
-        terms = self._terms
-        if terms.wait == inf and task in blocks_of and self._own_leases(task):
+    def _own_blocks(self, task: Task) -> list[Block]:
+        return nesting.overlapping(self._request, blocks_around(task))
+
+    async def _obtain_inside_blocks(self, task: Task) -> LeaseState:
+        request = self._request
+        if request.terms.wait == inf and self._own_blocks(task):
             for _ in range(3):  # asyncio takes this long to close a generator left by `break`
                 await asyncio.sleep(0)
-            if self._would_wait_on_itself(task):
-                terms = trying_once(terms)
-        observer = _telemetry.observer
-        trace = None if observer is None else observer.waiting(self._kind, self.name)
-        try:
-            hold = await self._take(terms, task.get_name())
-        except BaseException as error:
-            if trace is not None:
-                trace.failed(error)
-            if terms is not self._terms and isinstance(error, LockTimeout):
-                self._refuse_deadlock()
-            raise
-        if trace is not None:
-            trace.granted(hold.fence)
-        identity = self._backend._identity
-        return Lease(self.name, self._names, identity, self._mode, hold, self._cancels, trace)
-
-    def _take(self, terms: Terms, task_name: str) -> Awaitable[Hold]:
-        return self._backend._acquire(self.name, terms, task_name, monotonic())
-
-    def _own_leases(self, task: asyncio.Task[Any]) -> set[Lease]:
-        """The leases on any of our names whose blocks the task is inside."""
-        return {
-            lease
-            for lease in (block.lease for block in blocks_of.get(task, ()))
-            if not lease._released
-            and lease._identity == self._backend._identity
-            and not set(lease._names).isdisjoint(self._names)
-        }
-
-    def _enclosing(self, task: asyncio.Task[Any]) -> Lease | None:
-        for lease in self._own_leases(task):
-            covers = lease._mode == self._mode or (lease._mode, self._mode) == (EXCLUSIVE, READ)
-            if covers and set(self._names) <= set(lease._names):
-                lease.check()
-                return lease
-        return None
-
-    def _would_wait_on_itself(self, task: asyncio.Task[Any]) -> bool:
-        """Raises where that is certain. Returns True where it is so if the name is busy."""
-        modes = [lease._mode for lease in self._own_leases(task)]
-        if self._mode.isdigit():
-            if modes.count(self._mode) >= int(self._mode):
-                self._refuse_deadlock()
-            return False
-        if EXCLUSIVE in modes or (READ in modes and self._mode == EXCLUSIVE):
-            self._refuse_deadlock()
-        return READ in modes  # a second read waits behind a writer that waits for the first
-
-    def _refuse_deadlock(self) -> NoReturn:
-        raise RuntimeError(
-            f"this task is inside a block that holds {self.name!r}, and would wait on itself for"
-            " ever. reentrant=True lets `async with` nest, with no upgrade and no further names"
-        ) from None
+            if nesting.must_try_once(request, self._own_blocks(task), "task"):
+                try:
+                    return await obtain(request, trying_once(request.terms), task.get_name())
+                except LockTimeout:
+                    nesting.refuse_deadlock(request, "task")
+        return await obtain(request, request.terms, task.get_name())
 
     def __enter__(self) -> NoReturn:
-        raise TypeError(f"use `async with` on {self!r}, not `with`")
+        raise TypeError(
+            f"use `async with` on {self!r}, not `with`."
+            f" Code that is not asynchronous has asynclock.sync.{self._public_name}"
+        )
 
-    def __exit__(self, *_: object) -> None: ...
+    def __exit__(self, *_: Any) -> None: ...
 
     @property
     def release(self) -> NoReturn:
@@ -162,3 +162,13 @@ class Primitive:
             f"{type(self).__name__} has no release(): use `async with lock`,"
             " or `lease = await lock.acquire()` and `await lease.release()`"
         )
+
+
+def _unguarded(state: LeaseState, place: str) -> Lease:
+    lease = Lease(state)
+    state.warn_if_dropped(lease, place)
+    return lease
+
+
+def request_of(primitive: Primitive) -> Request:
+    return primitive._request

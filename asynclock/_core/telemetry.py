@@ -4,6 +4,8 @@ import logging
 import traceback
 from typing import Any, Protocol
 
+from .errors import Loss
+
 
 class _Log(logging.LoggerAdapter[logging.Logger]):
     """Never raises. Logging contains a handler's failure, but not a filter's."""
@@ -25,7 +27,7 @@ class Trace(Protocol):
     def granted(self, fence: int) -> None: ...
     def entered(self) -> object: ...
     def exited(self, entry: object) -> None: ...
-    def ended(self, loss: str | None) -> None: ...
+    def ended(self, loss: Loss | None) -> None: ...
 
 
 class Observer(Protocol):
