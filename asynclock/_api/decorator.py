@@ -12,11 +12,15 @@ from typing import Any, ParamSpec, TypeVar, Unpack, cast
 from .._core.backend import Backend
 from .._redis.transport.adapter import Client
 from .lock import Lock
+from .primitive import ServersOf
 from .request import Options
 from .stores import Servers
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# Enough of a back end for a lock that is built only to have its options checked.
+_NO_SERVERS_YET = ServersOf(cast(Backend, SimpleNamespace(longest_ttl=inf)))
 
 
 def locked(
@@ -54,7 +58,7 @@ def late_bound(redis: Any, build: Callable[[Any], object]) -> Callable[[], Any]:
     if callable(redis):
         if inspect.iscoroutinefunction(redis):
             raise TypeError("the function that gives the client must not be an `async def`")
-        build(_Nowhere())
+        build(_NO_SERVERS_YET)
         return cast("Callable[[], Any]", redis)
     build(redis)
     return lambda: redis
@@ -73,13 +77,6 @@ def namer(template: str, function: Callable[..., object]) -> Callable[..., str]:
         return _Naming().vformat(template, (), call.arguments)
 
     return name_for
-
-
-class _Nowhere(Servers):
-    """Stands in for a client that is not there yet, in a lock that is only built."""
-
-    def __init__(self) -> None:
-        self._backend = cast(Backend, SimpleNamespace(longest_ttl=inf))
 
 
 class _Naming(Formatter):

@@ -50,7 +50,7 @@ class Campaign:
         if candidate == "":
             raise ValueError("candidate must not be empty")
         self._candidate = candidate
-        self._candidacy = partial(_Candidacy, redis, name, **options)
+        self._candidacy: Callable[..., Single] = partial(_Candidacy, redis, name, **options)
         self.request: Request = request_of(self.lock())
         self.leases: list[BaseLease] = []  # those that `work` is running under
 
@@ -189,12 +189,13 @@ class Election:
     async def _keep_running(
         self, work: Callable[[Lease], Awaitable[object]], stopping: asyncio.Event
     ) -> None:
+        began, pause = inf, 0.0
+
         async def timed(lease: Lease) -> None:
             nonlocal began
             began = clock.now()
             await work(lease)
 
-        pause = 0.0
         while not stopping.is_set():
             began, failure = inf, None
             try:

@@ -1,5 +1,6 @@
 """FencedValue: a value in Redis that refuses a stale holder."""
 
+import asyncio
 from typing import Any
 
 from .._core.errors import LockLost, Loss, LossKind
@@ -24,7 +25,7 @@ class FencedValue:
     def __init__(self, redis: Client | Store, key: str) -> None:
         self._client = client_of(redis)
         adapter.pool_of(self._client)
-        check_asynchronous(self._client, "FencedValue")
+        check_asynchronous(redis, "FencedValue")
         self.key = check_key(key)
 
     async def get(self, lease: BaseLease) -> Any:
@@ -32,11 +33,19 @@ class FencedValue:
 
         Raises `LockLost` if this lease has ended or a newer one has been here.
         """
-        return accept(self.key, lease, await self._client.eval(*command(self.key, lease)))
+        return await self._run(lease)
 
     async def set(self, lease: BaseLease, value: Value) -> None:
         """Store the value. Raises `LockLost`, and stores nothing, where `get` would."""
-        accept(self.key, lease, await self._client.eval(*command(self.key, lease, value)))
+        await self._run(lease, value)
+
+    async def _run(self, lease: BaseLease, *value: Value) -> Any:
+        arguments = command(self.key, lease, *value)
+        if adapter.is_synchronous(self._client):  # that of a Store which threads use too
+            reply = await asyncio.to_thread(self._client.eval, *arguments)
+        else:
+            reply = await self._client.eval(*arguments)
+        return accept(self.key, lease, reply)
 
 
 def check_key(key: str) -> str:

@@ -121,7 +121,7 @@ class Lease(BaseLease):
 
 
 def state_of(lease: BaseLease) -> LeaseState:
-    return lease._state
+    return lease._state  # noqa: SLF001
 
 
 def current_task() -> asyncio.Task[object]:

@@ -42,7 +42,7 @@ class LeaseState:
 
     __slots__ = (
         "_ended", "_expired", "_handle", "_noticed", "bodies", "given_up", "hold",
-        "release_called", "request", "trace",
+        "listeners", "release_called", "request", "trace",
     )  # fmt: skip
 
     leased = True
@@ -53,6 +53,7 @@ class LeaseState:
         self.trace = trace
         self.bodies: list[Body] = []
         self.given_up: Loss | None = None  # how the program itself ended the lease
+        self.listeners: tuple[Callable[[LockLost], object], ...] = ()  # the threads' `on_lost`
         self.release_called = self._expired = self._noticed = False
         self._ended: asyncio.Event | None = None
         self._handle: weakref.ref[object] | None = None
@@ -230,13 +231,17 @@ class LeaseState:
 
     def let_go(self, within: float = timing.RELEASE_WAIT) -> None:
         hold = self.hold
-        self.given_up = _RELEASED
+        self.wind_down(_RELEASED)
         if hold.state is HELD and (self._expired or hold.trusted_until() <= clock.now()):
             hold.lose()
-        if self._ended is not None:
-            self._ended.set()
         # After a loss, the time for cleanup is running.
         hold.leave(True, within if hold.loss is None else timing.HURRIED_RELEASE_WAIT)
+
+    def wind_down(self, how: Loss) -> None:
+        """End the lease as its users see it. The hold is renewed until something lets go."""
+        self.given_up = how
+        if self._ended is not None:
+            self._ended.set()
 
     async def detach(self, ttl: Seconds | None) -> str:
         request = self.request
@@ -247,9 +252,7 @@ class LeaseState:
             if self.given_up is None and not self.bodies:
                 await self.release()
             raise self.error()
-        self.given_up = _DETACHED
-        if self._ended is not None:
-            self._ended.set()
+        self.wind_down(_DETACHED)
         try:
             return await request.backend.detach(self.hold, life)
         except BaseException:

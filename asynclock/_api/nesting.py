@@ -25,6 +25,7 @@ def overlapping(request: Request, blocks: Iterable[B]) -> list[B]:
         for block in blocks
         if not names.isdisjoint(block.state.request.names)
         and block.state.given_up is None
+        and not block.state.forked()
         and block.state.request.backend.identity == identity
     }
     return list(found.values())

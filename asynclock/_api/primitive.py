@@ -6,6 +6,7 @@ from sys import _getframe
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Never, NoReturn, cast
 
+from .._core.backend import Backend
 from .._core.errors import LockTimeout, shorten
 from .._core.terms import EXCLUSIVE, Seconds, check_name, flag, terms_of, trying_once
 from .._redis.transport import adapter
@@ -30,6 +31,13 @@ def check_asynchronous(redis: object, name: str) -> None:
                 "this Redis client is synchronous: pass one from redis.asyncio,"
                 f" or use asynclock.sync.{name}"
             )
+
+
+class ServersOf(Servers):
+    """A back end in the form that the primitives take."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
 
 
 class Primitive:
@@ -171,4 +179,4 @@ def _unguarded(state: LeaseState, place: str) -> Lease:
 
 
 def request_of(primitive: Primitive) -> Request:
-    return primitive._request
+    return primitive._request  # noqa: SLF001

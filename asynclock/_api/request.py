@@ -72,6 +72,7 @@ _ADVICE = {
     "token": "each acquisition has a lease of its own, and `label` says who holds it",
     "auto_renewal": "a lease is always renewed, up to `max_hold`",
     "raise_on_release_error": "a loss is always raised, as LockLost",
+    "cancel_on_loss": "a thread is never interrupted, and `on_lost` is told of a loss",
     "on_lost": "it belongs to asynclock.sync; here a loss cancels the block",
 }
 

@@ -12,7 +12,7 @@ from typing import Any
 
 Task = asyncio.Task[Any]
 
-_AWAITED = {
+_AWAITED: dict[type, str] = {
     CoroutineType: "cr_await",
     AsyncGeneratorType: "ag_await",
     GeneratorType: "gi_yieldfrom",

@@ -3,13 +3,14 @@
 import asyncio
 import os
 import sys
-import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextvars import Context
+from functools import partial
 from typing import Any, TypeVar
 
 from . import timing
+from .os_threads import RLock, start_thread
 
 T = TypeVar("T")
 
@@ -17,16 +18,16 @@ T = TypeVar("T")
 class Background:
     """An event loop that runs while it has work, and a moment longer.
 
-    Invariant: `_loop` is stopped only under `_lock` and with `_jobs` at 0, so a job that was
-    counted always finds it running.
+    Invariant: `_loop` is stopped only under `_lock`, with no job running and none posted for
+    STANDBY_LINGER, so a job that is posted always finds it running. Nothing is left wrong if a
+    signal handler raises at any point of a post.
     """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # a signal handler or a finalizer may submit as well
+        self._lock = RLock()  # a signal handler or a finalizer may submit as well
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._jobs = 0
-        self._submitted = 0
-        self._lingering = False
+        self._posted = 0
+        self._lingering: asyncio.AbstractEventLoop | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def owns(self, loop: asyncio.AbstractEventLoop | None) -> bool:
@@ -35,52 +36,63 @@ class Background:
     def submit(self, job: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
         """Run `job()` as a task on the loop. Safe from any thread. Once started, it runs on."""
         outcome: Future[T] = Future()
-        with self._lock:
-            self._jobs += 1
-            self._submitted += 1
-            if self._loop is None:
-                self._loop = self.start_loop()
-            self._loop.call_soon_threadsafe(self._begin, job, outcome, context=Context())
-        return outcome
 
-    def start_loop(self) -> asyncio.AbstractEventLoop:
-        loop = _Loop()
-        threading.Thread(target=_serve, args=(loop,), name="asynclock", daemon=True).start()
-        return loop
-
-    def stop_loop(self, loop: asyncio.AbstractEventLoop) -> None:
-        loop.stop()
-
-    def _begin(self, job: Callable[[], Coroutine[Any, Any, T]], outcome: Future[T]) -> None:
         async def run() -> None:
             try:
                 if outcome.set_running_or_notify_cancel():
                     outcome.set_result(await job())
             except BaseException as error:
                 outcome.set_exception(error)
-            finally:
-                self._finish()
 
-        task = asyncio.Task(run(), name="asynclock background")
+        self.spawn(run)
+        return outcome
+
+    def spawn(
+        self, job: Callable[[], Coroutine[Any, Any, None]], context: Context | None = None
+    ) -> None:
+        """`submit` for a job with no outcome. Jobs start in the order of their posting."""
+        with self._lock:
+            self._posted += 1
+            if self._loop is None:
+                self._loop = self.start_loop()
+            self._loop.call_soon_threadsafe(self._begin, job, context, context=Context())
+
+    def start_loop(self) -> asyncio.AbstractEventLoop:
+        loop = _Loop()
+        loop.call_soon(self._linger, context=Context())  # in case the first job is never posted
+        start_thread(partial(_serve, loop), "asynclock")
+        return loop
+
+    def stop_loop(self, loop: asyncio.AbstractEventLoop) -> None:
+        loop.stop()
+
+    def _begin(self, job: Callable[[], Coroutine[Any, Any, None]], context: Context | None) -> None:
+        task = asyncio.Task(job(), name="asynclock background", context=context)
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._finish)
 
-    def _finish(self) -> None:
-        with self._lock:
-            self._jobs -= 1
-        if not self._lingering:
-            self._stop_if_idle(-1)
+    def _finish(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not self._tasks and self._lingering is not task.get_loop():
+            self._linger()
 
-    def _stop_if_idle(self, submitted: int) -> None:
+    def _linger(self) -> None:
         loop = asyncio.get_running_loop()
+        if self._lingering is not loop:
+            self._lingering = loop
+            loop.call_later(timing.STANDBY_LINGER, self._stop_if_idle, self._posted)
+
+    def _stop_if_idle(self, posted: int) -> None:
+        loop = asyncio.get_running_loop()
+        self._lingering = None
         with self._lock:
-            idle = not self._jobs
-            self._lingering = idle and submitted != self._submitted
-            if self._lingering:
-                loop.call_later(timing.STANDBY_LINGER, self._stop_if_idle, self._submitted)
-            elif idle:
+            if loop is not self._loop:  # its start was interrupted
+                self.stop_loop(loop)
+            elif posted == self._posted and not self._tasks:
                 self._loop = None
                 self.stop_loop(loop)
+            elif not self._tasks:
+                self._linger()
 
 
 class _Loop(asyncio.SelectorEventLoop):
@@ -97,7 +109,7 @@ class _Loop(asyncio.SelectorEventLoop):
                     outcome.set_exception(error)
 
         try:
-            threading.Thread(target=call, name="asynclock lookup", daemon=True).start()
+            start_thread(call, "asynclock lookup")
         except RuntimeError:  # from Python 3.12, no thread starts while the interpreter exits
             call()
         return asyncio.wrap_future(outcome, loop=self)

@@ -1,0 +1,111 @@
+"""Lease, for threads."""
+
+import asyncio
+from contextlib import suppress
+from sys import _getframe
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from ..._core.errors import LockError, Loss, LossKind
+from ..._core.terms import Seconds, seconds
+from ..exits import claim_exit
+from ..lease import BaseLease
+from ..lease_state import obtain
+from .blocks import Block, ThreadExitMethod, current_caller
+from .calls import call, refuse_event_loop
+
+_RELEASED_ELSEWHERE = Loss(LossKind.released, "it was released by another thread")
+
+
+class Lease(BaseLease):
+    """The right to a name, renewed in the background until it is released or lost.
+
+    Attributes:
+        name: The lock's name.
+        fence: Greater than that of every earlier lease on the name.
+    """
+
+    __slots__ = ()
+
+    def wait_lost(self, timeout: Seconds | None = None) -> bool:
+        """Wait until `check` would raise, for at most `timeout`. Returns whether it would."""
+        refuse_event_loop("Lease")
+        limit = None if timeout is None else seconds("timeout", timeout)
+
+        async def wait() -> None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(limit):
+                    await self._state.wait_ended()
+
+        if self.remaining:
+            call(wait)
+        return not self.remaining
+
+    def release(self) -> None:
+        """Give the lock up. Raises `LockLost` if it was lost first. A second call does nothing.
+
+        While another thread's block runs under the lease, this is a loss for that block, and the
+        key goes when it exits.
+        """
+        state, ours = self._state, current_caller().blocks
+
+        async def release() -> None:
+            if state.release_called or state.given_up:
+                return
+            state.release_called = True
+            if any(body not in ours for body in state.bodies):
+                state.check()
+                state.lose(_RELEASED_ELSEWHERE)
+            else:
+                await state.release()
+                if state.loss() is not None:
+                    raise state.error()
+
+        refuse_event_loop("Lease")
+        call(release, cancellable=False)
+
+    def detach(self, *, ttl: Seconds | None = None) -> str:
+        """End this lease with no loss, and return a ticket that `lock.resume` takes, once.
+
+        The name stays taken for `ttl`, by default the lock's, with no renewal. Leaving the block
+        afterwards releases nothing. Raises `LockLost` if the lease has ended.
+        """
+        state, caller = self._state, current_caller()
+        name = caller.name
+
+        async def detach() -> str:
+            if any(body not in caller.blocks for body in state.bodies) and self.remaining:
+                raise RuntimeError(
+                    f"{self!r} cannot be detached while another thread's block runs on it"
+                )
+            return await state.detach(ttl)
+
+        async def give_back(ticket: str) -> None:
+            with suppress(LockError):
+                await (await obtain(state.request, state.request.terms, name, ticket)).release()
+
+        refuse_event_loop("Lease")
+        return call(detach, undo=give_back)
+
+    def __enter__(self) -> Self:
+        """Run a block under this lease, and release it afterwards."""
+        paired: Any = claim_exit(self, _getframe(1))
+        refuse_event_loop("Lease")
+        block = Block(self, paired)
+        try:
+            block.join(self._state)
+            self._state.check()  # after joining, so that no release slips in between
+            block.begin(self, current_caller())
+            return self
+        except BaseException:
+            block.abandon(None)
+            raise
+
+    if TYPE_CHECKING:
+
+        def __exit__(
+            self, kind: object, error: BaseException | None, traceback: TracebackType | None, /
+        ) -> None: ...
+
+    else:
+        __exit__ = ThreadExitMethod()

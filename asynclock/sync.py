@@ -1,0 +1,11 @@
+"""The locks for threads: Django, Flask, Celery and scripts.
+
+They are the locks of `asynclock`, with `with` in place of `async with` and no `await`. Threads and
+tasks wait in one queue. One background thread talks to Redis and renews the leases.
+"""
+
+from ._api.threads.election import Election
+from ._api.threads.lease import Lease
+from ._api.threads.primitives import FencedValue, Lock, MultiLock, RWLock, Semaphore, locked
+
+__all__ = ["Election", "FencedValue", "Lease", "Lock", "MultiLock", "RWLock", "Semaphore", "locked"]
