@@ -1,8 +1,11 @@
 """OpenTelemetry spans and metrics for every lock in the process."""
 
 import asyncio
-from collections.abc import Callable
+import os
+import sys
+from collections.abc import Callable, Iterator
 from contextvars import Token
+from random import Random
 from typing import cast
 
 from ._core import clock, telemetry
@@ -19,6 +22,9 @@ __all__ = ["instrument", "uninstrument"]
 
 # The SDK's default buckets suit milliseconds, and would put nearly every wait in the first.
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600)
+_OUTCOMES = ("acquired", "timeout", "unavailable", "cancelled", "error", "released", "lost")
+
+_Key = tuple[tuple[str, str], ...]
 
 
 def instrument(
@@ -26,6 +32,7 @@ def instrument(
     tracer_provider: trace.TracerProvider | None = None,
     meter_provider: metrics.MeterProvider | None = None,
     group: Callable[[str], str] | None = None,
+    sample: float = 1,
 ) -> None:
     """Record every acquisition that starts from now on. A second call replaces the first.
 
@@ -33,13 +40,20 @@ def instrument(
         tracer_provider, meter_provider: By default the global ones, which may be set later.
         group: Maps a lock's name to one of a few values, for the metric attribute
             `asynclock.group`. Without it, metrics say nothing of names.
+        sample: The share of acquisitions that get spans and durations, which cost the SDK about
+            as much as the lock itself. Counters and gauges always cover all.
     """
     if group is not None and not callable(group):
         raise TypeError(f"group must be a function of the lock's name, not {group!r}")
+    if isinstance(sample, bool) or not isinstance(sample, int | float):
+        raise TypeError(f"sample must be a number, not {sample!r}")
+    if not 0 <= sample <= 1:
+        raise ValueError(f"sample must be between 0 and 1, not {sample!r}")
     telemetry.observer = _Observer(
         trace.get_tracer("asynclock", tracer_provider=tracer_provider),
         metrics.get_meter("asynclock", meter_provider=meter_provider),
         group,
+        sample,
     )
 
 
@@ -48,9 +62,26 @@ def uninstrument() -> None:
     telemetry.observer = None
 
 
+class _Series:
+    """The attributes of one kind and group, built once."""
+
+    def __init__(self, kind: str, group: str | None) -> None:
+        self.kind = kind
+        self.attributes = {"asynclock.kind": kind}
+        if group is not None:
+            self.attributes["asynclock.group"] = group
+        self.with_outcome = {
+            outcome: {**self.attributes, "asynclock.outcome": outcome} for outcome in _OUTCOMES
+        }
+
+
 class _Observer:
     def __init__(
-        self, tracer: trace.Tracer, meter: metrics.Meter, group: Callable[[str], str] | None
+        self,
+        tracer: trace.Tracer,
+        meter: metrics.Meter,
+        group: Callable[[str], str] | None,
+        sample: float,
     ) -> None:
         def duration(name: str, description: str) -> metrics.Histogram:
             return meter.create_histogram(
@@ -65,13 +96,20 @@ class _Observer:
         )
         self.losses = meter.create_counter("asynclock.losses", "{lease}", "Leases that were lost")
         self._renewals = duration("asynclock.renewal.duration", "Round trip of a renewal")
+        gauge = meter.create_observable_gauge
+        gauge("asynclock.held", [_count_held], "{lease}", "Leases that this process holds")
+        gauge("asynclock.waiting", [_count_waiting], "{waiter}", "Its acquisitions that wait")
+        gauge("asynclock.oldest_hold", [_oldest_hold], "s", "The age of its oldest lease")
+        gauge("asynclock.leader", [_leadership], "{leader}", "1 where it leads, 0 where it stands")
+        self.series: dict[tuple[str, str | None], _Series] = {}
         self._group = group
+        self._sample = sample
 
     def waiting(self, kind: str, name: str) -> "_Acquisition":
-        labels = {"asynclock.kind": kind}
-        if self._group is not None:
-            labels["asynclock.group"] = self._group(name)
-        return _Acquisition(self, name, labels)
+        key = (kind, None if self._group is None else self._group(name))
+        series = self.series.get(key) or self.series.setdefault(key, _Series(*key))
+        timed = self._sample == 1 or _random.random() < self._sample
+        return _Acquisition(self, series, name, timed)
 
     def renewed(self, seconds: float) -> None:
         self._renewals.record(seconds)
@@ -80,51 +118,117 @@ class _Observer:
 class _Acquisition:
     """A wait span and then a hold span, both children of the span that asked for the lock."""
 
-    __slots__ = ("_labels", "_name", "_observer", "_since", "_span")
+    __slots__ = ("_observer", "_span", "name", "series", "since")
 
-    def __init__(self, observer: _Observer, name: str, labels: dict[str, str]) -> None:
+    def __init__(self, observer: _Observer, series: _Series, name: str, timed: bool) -> None:
         self._observer = observer
-        self._name = name
-        self._labels = labels
-        self._begin("asynclock.wait")
+        self.series = series
+        self.name = name
+        self._span = self._start("asynclock.wait") if timed else None
+        self.since = clock.now()
+        _waiting[self] = None
 
     def failed(self, error: BaseException) -> None:
+        _waiting.pop(self, None)
         outcome = "error"
         if isinstance(error, LockTimeout):
             outcome = "timeout"
-            self._observer.timeouts.add(1, self._labels)
+            self._observer.timeouts.add(1, self.series.attributes)
         elif isinstance(error, LockUnavailable):
             outcome = "unavailable"
         elif isinstance(error, asyncio.CancelledError):
             outcome = "cancelled"
-        self._end(self._observer.waits, outcome, None if outcome == "cancelled" else str(error))
+        if self._span is not None:
+            problem = None if outcome == "cancelled" else str(error)
+            self._end(self._span, self._observer.waits, outcome, problem)
 
     def granted(self, fence: int) -> None:
-        self._end(self._observer.waits, "acquired", None)
-        self._begin("asynclock.hold")
-        self._span.set_attribute("asynclock.fence", fence)
+        if self._span is not None:
+            self._end(self._span, self._observer.waits, "acquired", None)
+            self._span = self._start("asynclock.hold")
+            self._span.set_attribute("asynclock.fence", fence)
+        self.since = clock.now()
+        _held[self] = None
+        _waiting.pop(self, None)
 
     def entered(self) -> object:
-        return context.attach(trace.set_span_in_context(self._span))
+        return self._span and context.attach(trace.set_span_in_context(self._span))
 
     def exited(self, entry: object) -> None:
-        context.detach(cast("Token[context.Context]", entry))
+        if entry is not None:
+            context.detach(cast("Token[context.Context]", entry))
+
+    def lost(self) -> None:
+        _held.pop(self, None)
 
     def ended(self, loss: Loss | None) -> None:
+        _held.pop(self, None)
         if loss is not None:
-            self._observer.losses.add(1, self._labels)
-        self._end(
-            self._observer.holds, "released" if loss is None else "lost", loss and loss.reason
-        )
+            self._observer.losses.add(1, self.series.attributes)
+        if self._span is not None:
+            outcome, problem = ("released", None) if loss is None else ("lost", loss.reason)
+            self._end(self._span, self._observer.holds, outcome, problem)
 
-    def _begin(self, span: str) -> None:
-        attributes = {**self._labels, "asynclock.name": self._name}
-        self._span = self._observer.tracer.start_span(span, attributes=attributes)
-        self._since = clock.now()
+    def _start(self, span: str) -> trace.Span:
+        attributes = {**self.series.attributes, "asynclock.name": self.name}
+        return self._observer.tracer.start_span(span, attributes=attributes)
 
-    def _end(self, durations: metrics.Histogram, outcome: str, problem: str | None) -> None:
-        durations.record(clock.now() - self._since, {**self._labels, "asynclock.outcome": outcome})
-        self._span.set_attribute("asynclock.outcome", outcome)
-        if problem is not None:
-            self._span.set_status(trace.StatusCode.ERROR, problem)
-        self._span.end()
+    def _end(
+        self, span: trace.Span, durations: metrics.Histogram, outcome: str, problem: str | None
+    ) -> None:
+        durations.record(clock.now() - self.since, self.series.with_outcome[outcome])
+        if span.is_recording():
+            span.set_attribute("asynclock.outcome", outcome)
+            if problem is not None:
+                span.set_status(trace.StatusCode.ERROR, problem)
+        span.end()
+
+
+# The gauges' state belongs to the module, because a meter keeps the first callbacks it is given
+# for a name, however often `instrument` is called. The exporter's thread copies each in one step.
+_waiting: dict[_Acquisition, None] = {}
+_held: dict[_Acquisition, None] = {}
+_random = Random()  # a simulation's own must not depend on whether telemetry is on
+
+
+def _by_series(acquisitions: dict[_Acquisition, None]) -> list[tuple[dict[str, str], list[float]]]:
+    """When each began. A series that was ever used is listed, so that its gauge returns to 0."""
+    observer = telemetry.observer
+    known = observer.series.copy().values() if isinstance(observer, _Observer) else ()
+    found: dict[_Key, list[float]] = {tuple(series.attributes.items()): [] for series in known}
+    for each in acquisitions.copy():
+        found.setdefault(tuple(each.series.attributes.items()), []).append(each.since)
+    return [(dict(key), times) for key, times in found.items()]
+
+
+def _count_held(_: object) -> Iterator[metrics.Observation]:
+    return (metrics.Observation(len(times), series) for series, times in _by_series(_held))
+
+
+def _count_waiting(_: object) -> Iterator[metrics.Observation]:
+    return (metrics.Observation(len(times), series) for series, times in _by_series(_waiting))
+
+
+def _oldest_hold(_: object) -> Iterator[metrics.Observation]:
+    for series, times in _by_series(_held):
+        yield metrics.Observation(clock.now() - min(times) if times else 0, series)
+
+
+def _leadership(_: object) -> Iterator[metrics.Observation]:
+    leads = {
+        each.name: value
+        for value, acquisitions in enumerate((_waiting, _held))
+        for each in acquisitions.copy()
+        if each.series.kind == "election"
+    }
+    return (metrics.Observation(value, {"asynclock.name": name}) for name, value in leads.items())
+
+
+def _forget_the_parents() -> None:
+    _waiting.clear()
+    _held.clear()
+    _random.seed()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_the_parents)

@@ -84,6 +84,8 @@ class LeaseState:
         """Log the loss, once."""
         if not self._noticed:
             self._noticed = True
+            if self.trace is not None:
+                self.trace.lost()
             log.warning("lock %r was lost: %s", shorten(self.request.name), loss.reason)
 
     def _end_trace(self, loss: Loss | None) -> None:
@@ -153,8 +155,10 @@ class LeaseState:
 
     def warn_if_dropped(self, lease: object, place: str) -> None:
         def dropped(_: object) -> None:
-            if self.given_up or sys.is_finalizing() or not self.remaining():
+            if self.given_up or sys.is_finalizing() or self.forked():
                 return
+            if not self.remaining():
+                return self._end_trace(self.loss() or STALLED)
             closed = self.hold.loop.is_closed()
             log.warning(
                 "the lease on lock %r, taken at %s, was dropped without release(); %s",
