@@ -5,15 +5,20 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
 from functools import partial
+from math import inf
 
-from ._claim import Claim
-from ._hold import HELD, LOST, WAITING
-from ._redis.failures import Unreachable
-from ._redis.keys import keys_of
-from ._session import Session, failure_of
-from ._snapshot import Snapshot
-from ._store import Store
-from ._terms import Terms, check_name
+from ._api.stores import Store
+from ._core.errors import Loss, LossKind
+from ._core.hold import HELD, LOST, WAITING, Hold
+from ._core.terms import Terms, check_name
+from ._redis.claim import Claim
+from ._redis.outcomes import failure_of
+from ._redis.protocol import keys_of
+from ._redis.session import Session
+from ._redis.store import StoreBackend
+from ._redis.transport.failures import Unreachable
+from ._redis.transport.server import Settings
+from ._redis.transport.stream import Deployment
 
 try:
     import fakeredis
@@ -25,8 +30,8 @@ except ModuleNotFoundError:
 
 __all__ = ["FakeStore"]
 
-_LOSS = "a test is simulating its loss"
-_OUTAGE = "cannot reach Redis: a test is simulating an outage"
+_LOSS = Loss(LossKind.gone, "a test is simulating its loss")
+_OUTAGE = Loss(LossKind.expired, "cannot reach Redis: a test is simulating an outage")
 
 
 class FakeStore(Store):
@@ -40,7 +45,6 @@ class FakeStore(Store):
         server = fakeredis.FakeServer()
         super().__init__(fakeredis.FakeAsyncRedis(server=server))
         self._neighbour = fakeredis.FakeRedis(server=server)
-        self._outages: list[object] = []
 
     def lose(self, name: str) -> None:
         """End every lease on `name` as a loss, and pass the name on to its waiters.
@@ -48,7 +52,7 @@ class FakeStore(Store):
         Raises `RuntimeError` if there is no such lease.
         """
         check_name(name)
-        if not self._lose(lambda claim: claim.name == name and claim.parent is not None, _LOSS):
+        if not self._lose(lambda claim: claim.name == name and claim.owner is not None, _LOSS):
             raise RuntimeError(f"lock {name!r} cannot be lost: no lease holds it in this store")
 
     @contextmanager
@@ -57,81 +61,84 @@ class FakeStore(Store):
 
         Leases are lost, and waiters and new calls get `LockUnavailable`, all at once.
         """
-        self._outages.append(None)
+        self._fake.outages.append(None)
         try:
             # Waiters first, or the holders would hand over to them.
-            self._apply(
+            self._fake.apply(
                 lambda claim: claim.state is WAITING,
-                lambda claim: claim.refuse(Unreachable(_OUTAGE)),
+                lambda claim: claim.refuse(Unreachable(_OUTAGE.reason)),
             )
             self._lose(lambda claim: True, _OUTAGE)
             yield
         finally:
-            self._outages.pop()
+            self._fake.outages.pop()
 
     @contextmanager
     def busy(self, name: str) -> Iterator[None]:
         """Have another client hold `name` for the length of a `with` block.
 
-        Raises `RuntimeError` if it is held already.
+        A wait that has a limit ends at once. Raises `RuntimeError` if it is held already.
         """
-        key = keys_of(self._prefix, check_name(name))[0]
+        key = keys_of(self._fake.prefix, check_name(name))[0]
         if not self._neighbour.set(key, "a test", nx=True, ex=86400):
             raise RuntimeError(f"lock {name!r} is held already")
+        self._fake.busy_names.add(name)
         try:
             yield
         finally:
+            self._fake.busy_names.remove(name)
             self._neighbour.delete(key)
 
-    def _lose(self, wanted: Callable[[Claim], bool], cause: str) -> int:
-        count = self._apply(
-            lambda claim: claim.state is HELD and wanted(claim), lambda claim: claim.lose(cause)
+    def _make_backend(self, deployment: Deployment, settings: Settings) -> StoreBackend:
+        self._fake = _FakeBackend(deployment, settings)
+        return self._fake
+
+    def _lose(self, wanted: Callable[[Claim], bool], loss: Loss) -> int:
+        count = self._fake.apply(
+            lambda claim: claim.state is HELD and wanted(claim), lambda claim: claim.lose(loss)
         )
         # A pass of its own, because one name of a MultiLock takes the others with it.
-        self._apply(
-            lambda claim: claim.state is LOST and claim.cause == cause,
+        self._fake.apply(
+            lambda claim: claim.state is LOST and claim.loss is loss,
             lambda claim: claim.leave(used=False, within=0),
         )
         return count
 
-    def _apply(self, wanted: Callable[[Claim], bool], action: Callable[[Claim], None]) -> int:
+
+class _FakeBackend(StoreBackend):
+    def __init__(self, deployment: Deployment, settings: Settings) -> None:
+        super().__init__(deployment, settings)
+        self.outages: list[object] = []
+        self.busy_names: set[str] = set()
+
+    def apply(self, wanted: Callable[[Claim], bool], action: Callable[[Claim], None]) -> int:
         """Act on the wanted claims of every event loop, and count them."""
 
         def visit(session: Session) -> int:
-            claims = list(filter(wanted, session.claims.values()))
+            claims = [c for c in session.claims.values() if isinstance(c, Claim) and wanted(c)]
             for claim in claims:
                 action(claim)
             return len(claims)
 
-        sessions = list(self._sessions.values())
+        sessions = list(self.sessions.values())
         return sum(_call_on(session.loop, partial(visit, session)) for session in sessions)
 
-    def _check_available(self, name: str) -> None:
-        if self._outages:
-            raise failure_of(name, Unreachable(_OUTAGE))
+    def session_for(self, name: str) -> Session:
+        if self.outages:
+            raise failure_of(name, Unreachable(_OUTAGE.reason))
+        return super().session_for(name)
 
-    def _claim(
-        self, name: str, terms: Terms, task_name: str, until: float, answer_by: float
-    ) -> Claim:
-        self._check_available(name)
-        return super()._claim(name, terms, task_name, until, answer_by)
-
-    async def _inspect(self, name: str, with_waiters: bool) -> Snapshot:
-        self._check_available(name)
-        return await super()._inspect(name, with_waiters)
-
-    async def _revoke(self, name: str) -> bool:
-        self._check_available(name)
-        return await super()._revoke(name)
-
-    async def _names(self, pattern: str) -> set[str]:
-        self._check_available(pattern)
-        return await super()._names(pattern)
+    async def acquire(
+        self, name: str, terms: Terms, task_name: str, started: float, ticket: bytes = b""
+    ) -> Hold:
+        if name in self.busy_names and terms.wait < inf:
+            started -= terms.wait
+        return await super().acquire(name, terms, task_name, started, ticket)
 
 
 def _call_on(loop: asyncio.AbstractEventLoop, function: Callable[[], int]) -> int:
     """Call `function` where it is safe to touch `loop`. Returns 0 if that has closed."""
-    ours = asyncio._get_running_loop()
+    ours = asyncio._get_running_loop()  # noqa: SLF001
     if ours is loop:
         return function()
     outcome: futures.Future[int] = futures.Future()
@@ -151,8 +158,9 @@ def _call_on(loop: asyncio.AbstractEventLoop, function: Callable[[], int]) -> in
             return outcome.result(0.01)
     if not outcome.cancel() or loop.is_closed():
         return 0 if outcome.cancelled() or not outcome.done() else outcome.result()
-    asyncio._set_running_loop(loop)  # it is paused, as between an async fixture and a sync test
+    # It is paused, as between an async fixture and a sync test.
+    asyncio._set_running_loop(loop)  # noqa: SLF001
     try:
         return function()
     finally:
-        asyncio._set_running_loop(ours)
+        asyncio._set_running_loop(ours)  # noqa: SLF001

@@ -81,6 +81,11 @@ def fresh_for(ttl: float) -> float:
     return ttl / 2
 
 
+def repair_interval(ttl: float) -> float:
+    """How often a Quorum's holder looks for servers that it lacks. It exceeds a renewal's."""
+    return ttl / 2
+
+
 def patience(ttl: float) -> float:
     """The silence after which a connection is replaced."""
     return min(max(ttl / 4, 0.05), 2.5)
@@ -97,6 +102,11 @@ def replica_wait(patience: float) -> float:
 
 def restart_wait(ttl: float, min_hold: float) -> float:
     return max(ttl, min_hold)
+
+
+def uncounted_window(ttl: float) -> float:
+    """As ADDRESS_WINDOW, where a server lists no replicas and so a new primary waits a ttl."""
+    return ttl - margin(ttl) - ADDRESS_DISAGREEMENT
 
 
 def first_answer_by(started: float, now: float) -> float:

@@ -51,6 +51,11 @@ class Watchdog:
                 self.tidy()
         item.due = inf
 
+    def clear(self) -> None:
+        for batch in list(self._batches.values()):
+            for item in list(batch):
+                self.cancel(item)
+
     def tidy(self) -> None:
         """Let the task end now if nothing is scheduled."""
         self._batches = {when: batch for when, batch in self._batches.items() if batch}

@@ -1,103 +1,86 @@
-"""Quorum: Redlock over independent servers."""
+"""The back end of a Quorum: Redlock over independent servers."""
 
 import asyncio
-import random
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import suppress
 from math import inf
-from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from ._backend import Backend, step_ends
-from ._claim import LONG_WAIT, Claim
-from ._errors import LockTimeout, LockUnavailable
-from ._hold import HURRIED, Hold, abandon
-from ._redis.clients import Client, server_of
-from ._redis.failures import Restarted, describe, may_pass
-from ._redis.keys import keys_of
-from ._session import failure_of
-from ._snapshot import Snapshot
-from ._store import Store
-from ._terms import Seconds, Terms
-from ._vote import Vote
+from .._core import clock, timing
+from .._core.backend import Backend
+from .._core.errors import LockTimeout, LockUnavailable
+from .._core.hold import Hold, abandon
+from .._core.snapshot import Snapshot
+from .._core.terms import Terms
+from . import protocol
+from .claim import Claim
+from .outcomes import failure_of
+from .store import PROBE, StoreBackend, probe
+from .transport.failures import HeldBack, describe, may_pass
+from .transport.server import Settings
+from .transport.stream import Deployment
+from .vote import Vote
 
 T = TypeVar("T")
 
 _SPLIT_RETRIES = 4
 
 
-class Quorum(Backend):
-    """Three or more independent servers, passed to a lock in place of a client.
+class QuorumBackend(Backend):
+    has_queue = False
 
-    A lock is held while a majority of them hold it. There is no queue: waiters try again after
-    a random pause, and no order is promised. It serves `Lock`, `MultiLock` and `Election`.
-
-    Args:
-        clients: One asyncio redis-py client for each server.
-        restart_grace: A server counts once it has been up this long. No `ttl` may be longer.
-        prefix, allow_eviction: As for `Store`.
-    """
-
-    def __init__(
-        self,
-        clients: Iterable[Client],
-        *,
-        restart_grace: Seconds | None = 10,
-        prefix: str = "asynclock:",
-        allow_eviction: bool = False,
-    ) -> None:
-        if not isinstance(clients, Iterable):
-            raise TypeError("a Quorum takes a list of clients, one for each server")
-        self._stores = [
-            Store(client, prefix=prefix, allow_eviction=allow_eviction, restart_grace=restart_grace)
-            for client in clients
-        ]
-        if len(self._stores) < 3:
-            raise ValueError(f"a Quorum needs at least three servers, not {len(self._stores)}")
-        _refuse_twins([server_of(store._client) for store in self._stores])
+    def __init__(self, deployments: list[Deployment], settings: Settings) -> None:
+        if len(deployments) < 3:
+            raise ValueError(f"a Quorum needs at least three servers, not {len(deployments)}")
+        _refuse_twins([deployment.server for deployment in deployments])
+        self._stores = [StoreBackend(deployment, settings) for deployment in deployments]
         self._majority = len(self._stores) // 2 + 1
-        self._identity = frozenset(store._identity for store in self._stores)
-        self._restart_grace = self._stores[0]._restart_grace
         self._contenders: Counter[str] = Counter()
+        self.identity = frozenset(store.identity for store in self._stores)
+        self.longest_ttl = self._stores[0].longest_ttl
 
     async def aclose(self) -> None:
         await asyncio.gather(*(store.aclose() for store in self._stores))
 
-    def _reopen(self) -> None:
+    def reopen(self) -> None:
         for store in self._stores:
-            store._reopen()
+            store.reopen()
 
-    async def _acquire(self, name: str, terms: Terms, task_name: str, started: float) -> Hold:
+    async def acquire(self, name: str, terms: Terms, task_name: str, started: float) -> Hold:
         def make(server: int, answer_by: float) -> Claim:
-            return self._stores[server]._claim(name, terms, task_name, 0, answer_by)
+            return self._stores[server].claim(name, terms, task_name, 0, answer_by)
+
+        def step_ends() -> float:
+            return timing.step_ends(started, clock.now(), terms.wait, terms.patience)
 
         first = self._stores[0]
-        until, answered_at, tries = started + terms.wait, monotonic(), 0
-        report_at = started + LONG_WAIT if until == inf else inf
+        until, answered_at, tries = started + terms.wait, clock.now(), 0
+        report_at = started + timing.LONG_WAIT if until == inf else inf
         self._contenders[name] += 1
         try:
             while True:
-                began, tries = monotonic(), tries + 1
-                vote = Vote(len(self._stores), make, terms, first._session().watchdog)
+                began, tries = clock.now(), tries + 1
+                vote = Vote(len(self._stores), make, terms, first.session().watchdog)
                 try:
-                    won = await vote.count(step_ends(started, terms))
+                    won = await vote.count(step_ends())
                     links = [claim.link for claim in vote.claims.values() if claim.link]
-                    _refuse_twins([link.server.run_id or id(link) for link in links])
-                    if won and await vote.agree(step_ends(started, terms)):
+                    _refuse_twins([link.run_id for link in links])
+                    if won and await vote.agree(step_ends()):
                         return vote
                     split = vote.granted > 0
                     failure, is_outage = self._verdict(name, terms, vote, won)
-                    vote.leave(used=False, within=HURRIED)
+                    vote.leave(used=False, within=timing.HURRIED_RELEASE_WAIT)
                     if not vote.settled:
                         await vote.change()
                 except BaseException as error:
                     await abandon(vote, error)
                     raise
-                now = monotonic()
+                now = clock.now()
                 answered_at = answered_at if is_outage else now
                 # When contenders split the servers, the lock is free although nobody got it.
                 undecided = (
-                    split and not is_outage and tries <= _SPLIT_RETRIES and now < started + 1
+                    split and not is_outage and tries <= _SPLIT_RETRIES and now < started + timing.FIRST_ANSWER
                 )
                 if (now >= until and not undecided) or (
                     until == inf and now > answered_at + terms.ttl
@@ -105,10 +88,10 @@ class Quorum(Backend):
                     raise failure
                 if now >= report_at:
                     report_at = inf
-                    first._session().report_long_wait(name, keys_of(first._prefix, name))
+                    first.on_long_wait(first.session(), name)
                 # The pause outgrows an attempt and the crowd, so that someone gets to go alone.
                 spread = (now - began) * 2 ** min(tries, 3) + 0.02 * self._contenders[name]
-                pause = random.uniform(0, min(spread, 1))
+                pause = clock.random.uniform(0, min(spread, 1))
                 await asyncio.sleep(min(pause, until - now) if now < until else min(pause, 0.05))
         finally:
             self._contenders[name] -= 1
@@ -117,19 +100,21 @@ class Quorum(Backend):
 
     def _verdict(self, name: str, terms: Terms, vote: Vote, won: bool) -> tuple[Exception, bool]:
         """What to raise if this attempt is the last, and whether it met an outage."""
-        errors = [c.error for c in vote.claims.values() if c.error is not None and c.cause]
+        errors = [claim.failure for claim in vote.claims.values() if claim.failure is not None]
         lasting = [failure_of(name, error) for error in errors if not may_pass(error)]
         if len(lasting) > len(self._stores) - self._majority:
             raise lasting[0]
         answered = vote.granted + vote.busy
         if answered >= self._majority and not won:
-            return LockTimeout(name, f"it was not free within {terms.wait:g} s"), False
+            refusals = (claim.busy_reply for claim in vote.claims.values())
+            holders = protocol.read_busy(reply) if (reply := next(filter(None, refusals), None)) else ()
+            return LockTimeout.after(name, terms.wait, holders), False
         causes = "; ".join(dict.fromkeys(map(describe, errors))) or "no answer in time"
         failure = LockUnavailable(name, f"no majority of {len(self._stores)} servers: {causes}")
-        resting = sum(isinstance(error, Restarted) for error in errors)
+        resting = sum(isinstance(error, HeldBack) for error in errors)
         return failure, won or answered + resting < self._majority
 
-    async def _poll(self, question: Callable[[Store], Coroutine[Any, Any, T]]) -> list[T]:
+    async def _poll(self, question: Callable[[StoreBackend], Coroutine[Any, Any, T]]) -> list[T]:
         """The answers of a majority, and of those that follow soon after."""
         tasks = [asyncio.create_task(question(store)) for store in self._stores]
         answers: list[T] = []
@@ -154,8 +139,11 @@ class Quorum(Backend):
             raise failure
         return answers
 
-    async def _inspect(self, name: str, with_waiters: bool) -> Snapshot:
-        snapshots = await self._poll(lambda store: store._inspect(name, with_waiters=False))
+    async def is_held(self, name: str) -> bool:
+        return bool((await self.inspect(name, with_waiters=False)).holders)
+
+    async def inspect(self, name: str, with_waiters: bool) -> Snapshot:
+        snapshots = await self._poll(lambda store: store.inspect(name, with_waiters=False))
         holders = [holder for snapshot in snapshots for holder in snapshot.holders]
         if len(snapshots) - len(holders) >= self._majority:
             return Snapshot(name)
@@ -163,11 +151,23 @@ class Quorum(Backend):
         holder = max(holders, key=lambda holder: (fences[holder.fence], -holder.time_left))
         return Snapshot(name, (holder,))
 
-    async def _revoke(self, name: str) -> bool:
-        return any(await self._poll(lambda store: store._revoke(name)))
+    async def revoke(self, name: str, fence: int | None) -> bool:
+        return any(await self._poll(lambda store: store.revoke(name, fence)))
 
-    async def _names(self, pattern: str) -> set[str]:
-        return set().union(*await self._poll(lambda store: store._names(pattern)))
+    async def snapshots(self, pattern: str) -> AsyncIterator[Snapshot]:
+        for name in sorted(set().union(*await self._poll(lambda store: store.names(pattern)))):
+            with suppress(ValueError):  # someone's data, of a type that no lock has
+                if (snapshot := await self.inspect(name, with_waiters=False)).holders:
+                    yield snapshot
+
+    async def ready(self, terms: Terms) -> None:
+        await probe(self, PROBE, terms)
+
+    async def detach(self, hold: Hold, ttl: float) -> NoReturn:
+        raise TypeError("a lock on a Quorum cannot be handed over")
+
+    async def resume(self, name: str, terms: Terms, task_name: str, ticket: str) -> NoReturn:
+        raise TypeError("a lock on a Quorum cannot be handed over")
 
 
 def _refuse_twins(servers: list[Any]) -> None:

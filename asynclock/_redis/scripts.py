@@ -1,5 +1,6 @@
 """The Lua scripts, each joined to the shared files that it stands on."""
 
+import re
 from hashlib import sha1
 from importlib.resources import files
 
@@ -7,17 +8,29 @@ from importlib.resources import files
 class Script:
     __slots__ = ("sha", "source")
 
-    def __init__(self, *names: str) -> None:
-        folder = files(__package__) / "lua"
-        self.source = b"\n".join((folder / f"{name}.lua").read_bytes() for name in names)
-        self.sha = sha1(self.source, usedforsecurity=False).hexdigest().encode()
+    def __init__(self, source: bytes) -> None:
+        self.source = source
+        self.sha = sha1(source, usedforsecurity=False).hexdigest().encode()
 
 
-ACQUIRE = Script("acquire_free", "holders", "queue", "acquire")
-EXTEND = Script("holders", "extend")
-RELEASE = Script("release_free", "holders", "queue", "release")
-REVOKE = Script("holders", "queue", "revoke")
-INSPECT = Script("holders", "inspect")
-FENCED = Script("fenced")
+def _joined(*names: str) -> Script:
+    folder = files(__package__) / "lua"
+    source = b"\n".join((folder / f"{name}.lua").read_bytes() for name in names)
+    return Script(re.sub(rb"(?m)^ *--.*\n", b"", source))  # comment lines are a third of it
 
-PRELOADED = (ACQUIRE, EXTEND, RELEASE, REVOKE, INSPECT)
+
+_QUEUE = ("record", "holders", "queue")
+
+ACQUIRE = _joined("acquire_free", *_QUEUE, "acquire")
+EXTEND = _joined("record", "holders", "extend")
+RELEASE = _joined("release_free", *_QUEUE, "release")
+DETACH = _joined(*_QUEUE, "detach")
+REVOKE = _joined(*_QUEUE, "revoke")
+INSPECT = _joined(*_QUEUE, "inspect")
+SWEEP = _joined(*_QUEUE, "sweep")
+MARK = _joined("mark")
+FENCED = _joined("fenced")
+
+# A new connection loads those of these that the server lacks, and sends the others when needed.
+PRELOADED = (ACQUIRE, EXTEND, RELEASE, MARK)
+ON_DEMAND = (DETACH, REVOKE, INSPECT, SWEEP)

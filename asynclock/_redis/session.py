@@ -5,112 +5,138 @@ import os
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from itertools import count
 from math import inf
-from time import monotonic
-from typing import Any
-from urllib.parse import quote
+from typing import Any, Protocol
 
-from redis.exceptions import AskError
+from .._core import clock, timing
+from .._core.errors import Loss, LossKind
+from .._core.hold import HELD, LOST, WAITING, State
+from .._core.tasks import Tasks
+from .._core.watchdog import Watchdog
+from . import protocol
+from .heartbeat import Heartbeat
+from .line import Line
+from .transport.failures import (
+    NO_ANSWER,
+    OPENED,
+    ROOM,
+    Again,
+    Broken,
+    Refused,
+    has_code,
+    is_migrating,
+    redirect_of,
+)
+from .transport.link import NOW, Link, User
+from .transport.router import Router
+from .transport.stream import Address
 
-from ._claim import Claim
-from ._errors import LockError, LockUnavailable
-from ._hold import LOST, PATIENT, REVOKED, WAITING
-from ._line import Line
-from ._redis.failures import NO_ANSWER, READY, Again, Broken, Refused, describe, is_migrating
-from ._redis.keys import Keys
-from ._redis.link import Link, Tenant
-from ._redis.router import Router
-from ._redis.scripts import INSPECT, Script
-from ._redis.tasks import Tasks
-from ._snapshot import read_snapshot
-from ._telemetry import log
-from ._watchdog import Watchdog
-
-_POLL = 0.05
-CALL_TIMEOUT = 2.5
-CLOSED = "its store was closed"
+CLOSED = Loss(LossKind.closed, "its store was closed")
 
 
-def failure_of(name: str, error: Exception) -> Exception:
-    """What to raise for a request that ended in `error`."""
-    code, _, detail = str(error).partition(" ")
-    if code == "NOTALOCK":
-        return ValueError(f"{name!r} cannot be a lock: its key has another type ({detail})")
-    if code == "OTHERKIND":
-        kind = {"exclusive": "a Lock, or an RWLock's writer", "read": "an RWLock"}.get(detail)
-        return ValueError(f"{name!r} is in use as {kind or f'a Semaphore with limit={detail}'}")
-    failure = LockUnavailable(name, describe(error))
-    failure.__cause__ = error
-    return failure
+class Member(Protocol):
+    """A claim, as its session sees it."""
+
+    token: bytes
+    state: State
+    link: Link | None
+    due: float
+
+    @property
+    def leased(self) -> bool: ...
+    @property
+    def guarded(self) -> bool: ...
+    @property
+    def referenced(self) -> bool: ...
+    def tick(self, now: float) -> None: ...
+    def on_push(self, link: Link, word: bytes, numbers: tuple[int, ...]) -> None: ...
+    def on_link_closed(self, error: Exception) -> None: ...
+    def refuse(self, error: Exception) -> None: ...
+    def lose(self, loss: Loss | None = None) -> None: ...
+    def leave(self, used: bool, within: float) -> None: ...
+    def hurry(self) -> None: ...
+    def set_aside(self) -> None: ...
+    def disown(self) -> None: ...
+
+
+class Host(Protocol):
+    """The store that a session belongs to."""
+
+    connect_timeout: float
+
+    def make_router(self, user: User) -> Router: ...
+    def watch(self, session: "Session") -> None: ...
+    def on_unsubscribed(self, channel: bytes) -> None: ...
+    def on_findings(self, session: "Session", link: Link) -> None: ...
+    def on_long_wait(self, session: "Session", name: str) -> None: ...
+
+
+def is_kept(claim: Member) -> bool:
+    """Whether a claim outlives its event loop: an acquired lease that may yet be released."""
+    return claim.state is HELD and claim.leased and claim.referenced and not claim.guarded
 
 
 class Session:
-    def __init__(self, make_router: Callable[[Tenant], Router], on_deaf: Callable[[str], None]):
+    """Invariant: every claim that Redis may have is in `claims`, or else in `kept`."""
+
+    def __init__(self, host: Host, session_id: bytes | None = None) -> None:
         self.loop = asyncio.get_running_loop()
-        self.id = os.urandom(12).hex().encode()
-        self.origin = f"{quote(socket.gethostname())} {os.getpid()} ".encode()
+        self.host = host
+        self.id = session_id or protocol.new_id()
+        self.origin = protocol.origin_of(socket.gethostname(), os.getpid())
         self.closed = False
-        self.stray_looks = 0
-        self.claims: dict[bytes, Claim] = {}
+        self.watched = False  # by the standby, which also writes it
+        self.tokens_made = 0
+        self.stray_looks = 0  # pushes for a line that was not there yet
+        self.next_redial = -inf
+        self.claims: dict[bytes, Member] = {}
+        self.kept: dict[bytes, Member] = {}  # leases that outlive the loop, left to the standby
+        self.lines: dict[bytes, Line] = {}  # by lock key
         self.tasks = Tasks(self.loop)
         self.watchdog = Watchdog(self.tasks)
-        self.on_deaf = on_deaf
-        self._lines: dict[bytes, Line] = {}
-        self._numbers = count()
-        self.router = make_router(self)
+        self.heartbeat = Heartbeat(self.loop, self.in_use)
+        self.router = host.make_router(self)
+        self.reporting = asyncio.Lock()
+        self._calls = 0
+        self._stops_when_unused = self._is_ending = False
         # An event loop closes its asynchronous generators last, when every task has ended.
-        self._last_rites = self._close_with_loop()
+        self._end_of_loop = self._close_with_loop()
         with suppress(StopIteration):
-            anext(self._last_rites).__await__().send(None)
+            anext(self._end_of_loop).__await__().send(None)
 
-    def new_token(self) -> bytes:
-        return b"%b.%d" % (self.id, next(self._numbers))
-
-    def forget(self, claim: Claim) -> None:
+    def forget(self, claim: Member) -> None:
         self.claims.pop(claim.token, None)
-        self.watchdog.cancel(claim)
-        if self.closed and not self.claims:
-            self._stop()
+        if claim.due != inf:
+            self.watchdog.cancel(claim)
+        if self._stops_when_unused:
+            self._stop_if_unused()
 
-    def join_line(self, claim: Claim) -> Line:
-        line = self._lines.get(claim.keys[0])
+    def line_for(self, name: str, key: bytes) -> Line:
+        line = self.lines.get(key)
         if line is None:
-            line = self._lines[claim.keys[0]] = Line(self.watchdog)
-        line.waiters[claim] = None
+            line = self.lines[key] = Line(self.watchdog, lambda: self.host.on_long_wait(self, name))
         return line
 
-    def leave_line(self, claim: Claim, line: Line) -> None:
-        line.remove(claim)
-        if not line.waiters:
-            del self._lines[claim.keys[0]]
-
-    def set_alarm(self, claim: Claim, milliseconds: int) -> None:
-        if (line := self._lines.get(claim.keys[0])) is not None:
-            deaf = claim.link is not None and claim.link.client == b"-"
-            line.set_alarm(monotonic() + min(milliseconds / 1000, _POLL if deaf else inf))
+    # What links tell us
 
     def in_use(self) -> bool:
-        return bool(self.claims)
+        return bool(self.claims or self._calls)
 
     def on_push(self, link: Link, message: bytes) -> None:
-        kind, _, rest = message.partition(b" ")
-        if kind == b"look":
-            if (line := self._lines.get(rest)) is not None:
-                line.ring()
-            else:
-                self.stray_looks += 1
-            return
-        token, *numbers = rest.split(b" ")
-        claim = self.claims.get(token)
-        if claim is None:
-            return
-        if kind == b"held":
-            claim.on_grant(link, *map(int, numbers))
-        elif claim.state is WAITING:
-            claim.look()
-        elif kind == b"revoked":
-            claim.lose(REVOKED)
+        word, subject, numbers = protocol.read_push(message)
+        if word != protocol.LOOK:
+            if (claim := self.claims.get(subject)) is not None:
+                claim.on_push(link, word, numbers)
+        elif (line := self.lines.get(subject)) is not None:
+            line.ring()
+        else:
+            self.stray_looks += 1
+
+    def on_unsubscribed(self, channel: bytes) -> None:
+        self.host.on_unsubscribed(channel)
+
+    def on_findings(self, link: Link) -> None:
+        self.host.on_findings(self, link)
 
     def on_closed(self, link: Link, error: Exception | None) -> None:
         if error is not None:
@@ -119,86 +145,111 @@ class Session:
         elif not self.claims:
             self.watchdog.tidy()
 
-    async def call(self, name: str, script: Script, keys: Keys, *arguments: bytes) -> Any:
-        """Run a script that belongs to no claim. Only INSPECT is safe to run twice."""
+    # Requests that belong to no claim
+
+    async def call(self, key: bytes, request: protocol.Command, may_repeat: bool) -> Any:
+        """The reply, or the exception that stands in its place."""
         error: Exception = TimeoutError(NO_ANSWER)
+        allowed = timing.CALL_TIMEOUT
+        opening = max(allowed, self.host.connect_timeout) if self.router.is_opening(key) else allowed
         with suppress(TimeoutError):
-            async with asyncio.timeout(CALL_TIMEOUT):
-                while True:
-                    if self.closed:
-                        raise failure_of(name, Refused(CLOSED))
-                    asked = error if isinstance(error, AskError) else None
-                    reply = await self._attempt(script, keys, arguments, asked)
+            async with asyncio.timeout(opening) as limit:
+                while not self.closed:
+                    redirect = redirect_of(error, "ASK")
+                    reply = await self.attempt(key, request, redirect and redirect.address)
                     if not isinstance(reply, Exception):
                         return reply
-                    if reply is READY:
+                    if reply is OPENED and opening and not limit.expired():
+                        limit.reschedule(self.loop.time() + allowed)
+                        opening = 0
+                    if reply is OPENED or reply is ROOM:
                         continue
                     error = reply
-                    if is_migrating(error) or (isinstance(error, Broken) and script is INSPECT):
+                    if is_migrating(error) or (isinstance(error, Broken) and may_repeat):
                         await asyncio.sleep(0.02)
-                    elif not isinstance(error, Again | AskError):
-                        break
-        raise failure_of(name, error)
+                    elif not (isinstance(error, Again) or has_code(error, "ASK|NOSCRIPT")):
+                        return error
+                return Refused(CLOSED.reason)
+        return error
 
-    def _attempt(
-        self, script: Script, keys: Keys, arguments: tuple[bytes, ...], asked: AskError | None
+    def attempt(
+        self, key: bytes, request: protocol.Command, redirected: Address | None = None
     ) -> asyncio.Future[Any]:
+        """Sends it once if there is a connection. The result may be an exception."""
         future = self.loop.create_future()
 
         def answered(reply: Any) -> None:
             if not future.done():
                 future.set_result(reply)
 
-        link = self.router.route(keys[0], answered, CALL_TIMEOUT, asked)
+        self._calls += 1
+        future.add_done_callback(self._on_call_ended)
+        patience = timing.CALL_TIMEOUT
+        link = self.router.route(key, answered, NOW, patience, clock.now(), redirected)
         if link is not None:
-            command = (len(keys), *keys, *arguments)
-            link.post(script, command, answered, CALL_TIMEOUT, monotonic(), asked is not None)
+            link.post(request, answered, patience, redirected is not None)
         return future
 
-    def report_long_wait(self, name: str, keys: Keys) -> None:
-        async def report() -> None:
-            with suppress(LockError, ValueError):
-                holders = read_snapshot(name, await self.call(name, INSPECT, keys, b"0")).holders
-                log.warning("waited over a minute for lock %r, held by %r", name, holders[:5])
+    def _on_call_ended(self, _: object) -> None:
+        self._calls -= 1
+        if self._stops_when_unused:
+            self._stop_if_unused()
 
-        self.tasks.start(report, "report")
+    # Ending
 
-    async def aclose(self, last: bool = False) -> None:
+    def stop_when_unused(self) -> None:
+        """Close the connections as soon as nothing is held or awaited. Later use opens new ones."""
+        self._stops_when_unused = True
+        self._stop_if_unused()
+
+    def _stop_if_unused(self) -> None:
+        if not self.in_use():
+            self._stops_when_unused = self.closed
+            self.router.close()
+            if self._is_ending:
+                self.watchdog.clear()
+            self.watchdog.tidy()
+
+    async def aclose(self) -> None:
         """End every claim. A running block keeps its key until it exits, unless the loop ends."""
         self.closed = self.watchdog.closing = True
         claims = list(self.claims.values())
         for claim in claims:  # waiters first, or our own holders would hand over to them
             if claim.state is WAITING:
-                claim.refuse(Refused(CLOSED))
+                claim.refuse(Refused(CLOSED.reason))
         for claim in claims:
+            if self._is_ending and is_kept(claim):
+                self.kept[claim.token] = claim
+                claim.set_aside()
+                continue
             claim.lose(CLOSED)
-            if claim.state is LOST and claim._guarded and not last:
+            if claim.state is LOST and claim.guarded and not self._is_ending:
                 self.forget(claim)
             else:
-                claim.leave(used=claim._leased, within=0 if claim.state is LOST else PATIENT)
+                claim.leave(claim.leased, within=0 if claim.state is LOST else timing.RELEASE_WAIT)
                 claim.hurry()
         if not self.claims:
-            self._stop()
+            self.router.close()  # which ends any calls too
+        self.stop_when_unused()
         # A block that exits meanwhile may go on trying to release after we return.
-        limit = inf if last else monotonic() + 2 * PATIENT
-        while self.closed and monotonic() < limit and await self.tasks.still_busy_after(0.1):
+        limit = inf if self._is_ending else clock.now() + 2 * timing.RELEASE_WAIT
+        while self.closed and clock.now() < limit and await self.tasks.still_busy_after(0.1):
             pass
 
+    def reopen(self) -> None:
+        self.closed = self.watchdog.closing = self._stops_when_unused = False
+
     def disown(self) -> None:
-        for claim in self.claims.values():
+        """In a forked child."""
+        for claim in (*self.claims.values(), *self.kept.values()):
             claim.disown()
         self.claims.clear()
-
-    def reopen(self) -> None:
-        self.closed = self.watchdog.closing = False
-
-    def _stop(self) -> None:
-        self.router.close()
-        self.watchdog.tidy()
+        self.kept.clear()
 
     async def _close_with_loop(self) -> AsyncIterator[None]:
         try:
             yield
         finally:
-            if self.claims or self.tasks.busy:
-                await self.aclose(last=True)
+            if self.claims or self.tasks.busy or self.router.links():
+                self._is_ending = True
+                await self.aclose()

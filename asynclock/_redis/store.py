@@ -1,108 +1,108 @@
-"""Store: the settings of one Redis deployment, and its sessions."""
+"""The back end of a Store: one Redis deployment, and a session for each event loop."""
 
 import asyncio
 import os
 import sys
-from time import monotonic
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from math import inf
 from weakref import WeakSet
 
-from ._backend import Backend, first_answer_by
-from ._claim import Claim
-from ._errors import LockTimeout, LockUnavailable
-from ._hold import HELD, Hold, abandon
-from ._redis.clients import Client, database_of, pool_of, router_for
-from ._redis.failures import Refused, connect_failure
-from ._redis.keys import check_prefix, keys_of
-from ._redis.scan import scan_names
-from ._redis.scripts import INSPECT, REVOKE
-from ._redis.server import Settings
-from ._session import CALL_TIMEOUT, CLOSED, Session, failure_of
-from ._snapshot import Snapshot, read_snapshot
-from ._telemetry import log
-from ._terms import Seconds, Terms, seconds
+from .._core import clock, deadlock, timing
+from .._core.backend import Backend
+from .._core.errors import LockError, LockLost, LockUnavailable
+from .._core.hold import HELD, STALLED, Hold, abandon
+from .._core.snapshot import Snapshot
+from .._core.telemetry import log
+from .._core.terms import Terms
+from . import protocol, reading, standby
+from .claim import Claim
+from .outcomes import failure_of, refusal_of
+from .session import CLOSED, Session
+from .sweeper import Sweeper
+from .transport.failures import Refused
+from .transport.link import Link, User
+from .transport.primaries import Knowledge
+from .transport.router import Router
+from .transport.server import Settings
+from .transport.stream import Deployment
+from .transport.topology import routers_for
+
+_DEADLOCK_NAMES = 1000  # awaited names that a long wait reads, in search of a cycle
+_DEADLOCK_SEARCH_HOLDS_FOR = 5.0
 
 
-class Store(Backend):
-    """Settings that belong to a server, not to a lock. Pass it to a lock in place of a client.
+class StoreBackend(Backend):
+    has_queue = True
 
-    A store opens its own connections on first use and closes them when idle or with the event
-    loop, so it needs no closing. It may be shared between threads, event loops and forks.
-
-    Args:
-        redis: Any asyncio redis-py client. Only its address and credentials are used.
-        prefix: Put before every key and channel.
-        replicas: How many replicas must acknowledge a grant or an extension. By default, all
-            that are online.
-        allow_eviction: Accept a server that may evict a held lock.
-        restart_grace: Grant nothing until the server has been up this long. No lock's `ttl`
-            may be longer.
-    """
-
-    def __init__(
-        self,
-        redis: Client,
-        *,
-        prefix: str = "asynclock:",
-        replicas: int | None = None,
-        allow_eviction: bool = False,
-        restart_grace: Seconds | None = None,
-    ) -> None:
-        if replicas is not None and type(replicas) is not int:
-            raise TypeError(f"replicas must be an int or None, not {replicas!r}")
-        if replicas is not None and replicas < 0:
-            raise ValueError(f"replicas must not be negative, not {replicas}")
-        if restart_grace is not None:
-            restart_grace = seconds("restart_grace", restart_grace)
-        self._client = redis
-        self._prefix = check_prefix(prefix)
-        self._restart_grace = restart_grace
-        self._identity = (database_of(redis), prefix)
-        settings = Settings(self._prefix, replicas, allow_eviction, restart_grace)
-        self._make_router = router_for(redis, settings)
-        self._sessions: dict[asyncio.AbstractEventLoop, Session] = {}
-        self._warned = False
+    def __init__(self, deployment: Deployment, settings: Settings) -> None:
+        self.prefix = settings.prefix
+        self.identity = (deployment.server, deployment.database, settings.prefix)
+        self.longest_ttl = settings.restart_grace or inf
+        self.sessions: dict[asyncio.AbstractEventLoop, Session] = {}
+        self._knowledge = Knowledge(deployment, settings)
+        self.connect_timeout = self._knowledge.connect_timeout
+        self._make_router = routers_for(deployment, self._knowledge)
+        self._sweeper = Sweeper(settings.prefix)
+        self._has_warned_of_polling = False
+        self._cycles: tuple[float, list[list[deadlock.Step]]] = (-inf, [])
+        deployment.on_close(self._on_client_closed)
         _stores.add(self)
 
-    async def aclose(self) -> None:
-        await self._session().aclose()
-
-    def _reopen(self) -> None:
-        self._session().reopen()
-
-    def _session(self) -> Session:
+    def session(self) -> Session:
         loop = asyncio.get_running_loop()
-        session = self._sessions.get(loop)
+        session = self.sessions.get(loop)
         if session is None:
-            for other in list(self._sessions):
-                if other.is_closed():
-                    self._sessions.pop(other, None)
-            session = self._sessions[loop] = Session(self._make_router, self._on_deaf)
+            for other, old in list(self.sessions.items()):
+                if other.is_closed() and not old.watched:
+                    self.sessions.pop(other, None)
+            session = self.sessions[loop] = Session(self)
         return session
 
-    def _on_deaf(self, channel: str) -> None:
-        if not self._warned:
-            self._warned = True
-            log.warning(
-                "this Redis user may not subscribe to %r, so waiters poll. Allow it: &%swake:*",
-                channel,
-                self._prefix.decode(),
-            )
-
-    def _claim(
-        self, name: str, terms: Terms, task_name: str, until: float, answer_by: float
-    ) -> Claim:
-        session = self._session()
+    def session_for(self, name: str) -> Session:
+        session = self.sessions.get(asyncio.get_running_loop()) or self.session()
         if session.closed:
-            raise failure_of(name, Refused(CLOSED))
-        keys = keys_of(self._prefix, name)
-        return Claim(session, name, keys, terms, task_name, until, answer_by)
+            raise failure_of(name, Refused(CLOSED.reason))
+        return session
 
-    async def _acquire(self, name: str, terms: Terms, task_name: str, started: float) -> Hold:
-        overdue = False
+    async def aclose(self) -> None:
+        await self.session().aclose()
+
+    def reopen(self) -> None:
+        self.session().reopen()
+
+    def _on_client_closed(self) -> None:
+        for loop, session in list(self.sessions.items()):
+            with suppress(RuntimeError):  # no loop is running here, or that one has closed
+                if loop is asyncio.get_running_loop():
+                    session.stop_when_unused()
+                    continue
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(session.stop_when_unused)
+
+    # Holding
+
+    def claim(
+        self,
+        name: str,
+        terms: Terms,
+        task_name: str,
+        wait_until: float,
+        answer_by: float,
+        ticket: bytes = b"",
+    ) -> Claim:
+        session = self.session_for(name)
+        keys = protocol.keys_of(self.prefix, name)
+        return Claim(session, name, keys, terms, task_name, wait_until, answer_by, ticket)
+
+    async def acquire(
+        self, name: str, terms: Terms, task_name: str, started: float, ticket: bytes = b""
+    ) -> Hold:
+        is_overdue = False
         while True:
-            now = monotonic()
-            answer_by = first_answer_by(started, now)
-            claim = self._claim(name, terms, task_name, started + terms.wait, answer_by)
+            now = clock.now()
+            answer_by = timing.first_answer_by(started, now)
+            claim = self.claim(name, terms, task_name, started + terms.wait, answer_by, ticket)
             try:
                 change = claim.change()
                 claim.start(now)
@@ -110,54 +110,161 @@ class Store(Backend):
             except BaseException as error:
                 await abandon(claim, error)
                 raise
-            if claim.state is HELD and monotonic() < claim.trusted_until():
+            if claim.state is HELD and clock.now() < claim.trusted_until():
                 return claim
             if not claim.fence:
-                if claim.error is None or claim.cause is None:
-                    raise LockTimeout(name, f"it was not free within {terms.wait:g} s")
-                raise failure_of(name, claim.error)
+                raise refusal_of(claim)
             claim.leave(used=False, within=0)  # lost before this task got to run
-            if overdue:
+            if is_overdue:
                 raise LockUnavailable(name, "each grant was lost before this task got to run")
-            overdue = monotonic() > started + max(terms.wait, 1)
+            is_overdue = clock.now() > started + max(terms.wait, timing.FIRST_ANSWER)
 
-    async def _inspect(self, name: str, with_waiters: bool) -> Snapshot:
-        keys = keys_of(self._prefix, name)
-        reply = await self._session().call(name, INSPECT, keys, b"%d" % with_waiters)
-        return read_snapshot(name, reply)
+    async def detach(self, hold: Hold, ttl: float) -> str:
+        assert isinstance(hold, Claim)
+        if clock.now() >= hold.trusted_until():
+            hold.lose()
+            hold.leave(used=True, within=0)
+        else:
+            ticket, change = protocol.new_id(), hold.change()
+            hold.detach(ticket, ttl)
+            try:
+                await change
+            except BaseException:
+                hold.withdraw_ticket()
+                raise
+            if hold.detached:
+                return protocol.ticket_text(hold.keys[0], ticket)
+            if hold.loss is None and hold.failure is not None:
+                raise failure_of(hold.name, hold.failure)
+        kind, reason = hold.loss or STALLED
+        raise LockLost(hold.name, reason, kind)
 
-    async def _revoke(self, name: str) -> bool:
-        return bool(await self._session().call(name, REVOKE, keys_of(self._prefix, name)))
+    async def resume(self, name: str, terms: Terms, task_name: str, ticket: str) -> Hold:
+        secret = protocol.read_ticket(name, protocol.keys_of(self.prefix, name)[0], ticket)
+        return await self.acquire(name, terms, task_name, clock.now(), secret)
 
-    async def _names(self, pattern: str) -> set[str]:
+    async def revoke(self, name: str, fence: int | None) -> bool:
+        keys = protocol.keys_of(self.prefix, name)
+        revocation = protocol.Revocation(keys, fence)
+        while not revocation.is_complete:
+            reply = await self.session_for(name).call(keys[0], revocation.request(), fence is not None)
+            if isinstance(reply, Exception):
+                raise failure_of(name, reply)
+            revocation.read_page(reply)
+        return revocation.count > 0
+
+    async def ready(self, terms: Terms) -> None:
+        """Takes and releases a name of its own on each primary."""
         try:
-            return await scan_names(self._session().router, self._prefix, pattern, CALL_TIMEOUT)
+            slots = list(await self.session().router.primaries())
         except Exception as error:
-            raise failure_of(pattern, connect_failure(error)) from None
+            raise failure_of(PROBE, self._knowledge.failure(error)) from None
+        for slot in slots:
+            await probe(self, protocol.name_in_slot(slot, PROBE), terms)
+
+    # Reading
+
+    async def is_held(self, name: str) -> bool:
+        inspection = protocol.Inspection(protocol.keys_of(self.prefix, name), with_waiters=False)
+        while not (inspection.is_complete or inspection.has_holder):
+            await reading.read_page(self.session_for(name), name, inspection)
+        return inspection.has_holder
+
+    async def inspect(self, name: str, with_waiters: bool) -> Snapshot:
+        inspection = protocol.Inspection(protocol.keys_of(self.prefix, name), with_waiters)
+        return await reading.inspect(self.session_for(name), name, inspection)
+
+    async def snapshots(self, pattern: str) -> AsyncIterator[Snapshot]:
+        names = sorted(await self.names(pattern))
+        async for snapshot in reading.snapshots(self.session(), self.prefix, names):
+            yield snapshot
+
+    async def names(self, pattern: str) -> set[str]:
+        session, match = self.session_for(pattern), protocol.lock_pattern(self.prefix, pattern)
+        try:
+            names = await reading.scan_names(session, self.prefix, match, helpers=False)
+            if self._knowledge.may_evict:  # a lock whose key was evicted still has its backup
+                match = protocol.helper_pattern(self.prefix, pattern, b"b")
+                names |= await reading.scan_names(session, self.prefix, match, helpers=True)
+        except Exception as error:
+            raise failure_of(pattern, self._knowledge.failure(error)) from None
+        return names
+
+    # What sessions need
+
+    def make_router(self, user: User) -> Router:
+        return self._make_router(user)
+
+    def watch(self, session: Session) -> None:
+        standby.current().watch(session)
+
+    def on_unsubscribed(self, channel: bytes) -> None:
+        if not self._has_warned_of_polling:
+            self._has_warned_of_polling = True
+            log.warning(
+                "this Redis user may not subscribe to %r, so waiters poll. Allow it: &%s",
+                channel.decode(),
+                protocol.channel_of(self.prefix, b"*").decode(),
+            )
+
+    def on_findings(self, session: Session, link: Link) -> None:
+        self._knowledge.may_evict |= link.may_evict
+        self._sweeper.consider(session, link)
+
+    def on_long_wait(self, session: Session, name: str) -> None:
+        async def report() -> None:
+            with suppress(LockError, ValueError):
+                holders = (await self.inspect(name, with_waiters=False)).holders
+                cycles = await self._deadlocks(session)
+                cycle = next((c for c in cycles if any(step.holds == name for step in c)), None)
+                log.warning(
+                    "waited over a minute for lock %r, held by %s%s",
+                    name,
+                    ", ".join(map(str, holders[:5])) or "nobody",
+                    f". It is a deadlock: {deadlock.describe(cycle)}" if cycle else "",
+                )
+
+        session.tasks.start(report, "report")
+
+    async def _deadlocks(self, session: Session) -> list[list[deadlock.Step]]:
+        """One search serves all the waits that grow long together."""
+        async with session.reporting:
+            if clock.now() > self._cycles[0] + _DEADLOCK_SEARCH_HOLDS_FOR:
+                found = []
+                with suppress(Exception):  # the warning goes out all the same, as without SCAN
+                    match = protocol.helper_pattern(self.prefix, kinds=b"q")
+                    names = await reading.scan_names(session, self.prefix, match, helpers=True)
+                    awaited = sorted(names)[:_DEADLOCK_NAMES]
+                    found = [each async for each in reading.snapshots(session, self.prefix, awaited)]
+                self._cycles = (clock.now(), deadlock.cycles(found))
+        return self._cycles[1]
 
 
-_stores: WeakSet[Store] = WeakSet()
+PROBE = "readiness probe"
+
+
+async def probe(backend: Backend, name: str, terms: Terms) -> None:
+    try:
+        hold = await backend.acquire(f"{name} {protocol.new_id().decode()}", terms, "", clock.now())
+    except LockUnavailable as error:
+        raise LockUnavailable(PROBE, error.reason) from error.__cause__
+    hold.leave(used=False, within=timing.RELEASE_WAIT)
+    if not hold.settled:
+        await hold.change()
+
+
+_stores: WeakSet[StoreBackend] = WeakSet()
 # Never freed: closing their sockets would unregister them from the parent's selector too.
 _inherited: list[Session] = []
 
 
 def _after_fork() -> None:
     for store in _stores:
-        for session in store._sessions.values():
+        for session in store.sessions.values():
             session.disown()
             _inherited.append(session)
-        store._sessions = {}
+        store.sessions = {}
 
 
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def backend_of(redis: Client | Backend) -> Backend:
-    """The store itself, or the default one of a client, which lives as long as its pool."""
-    store: Backend | None = getattr(getattr(redis, "connection_pool", redis), "_asynclock", None)
-    if store is None:
-        if isinstance(redis, Backend):
-            return redis
-        store = vars(pool_of(redis)).setdefault("_asynclock", Store(redis))
-    return store

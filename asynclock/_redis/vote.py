@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
-from time import monotonic
 
-from ._claim import Claim
-from ._errors import LockUnavailable
-from ._group import Group
-from ._hold import HELD, LEAVING, WAITING, Hold
-from ._terms import Terms
-from ._watchdog import Watchdog, round_up
+from .._core import clock, timing
+from .._core.errors import LockUnavailable, Loss
+from .._core.group import Group
+from .._core.hold import HELD, LEAVING, WAITING, Hold
+from .._core.terms import Terms
+from .._core.watchdog import Watchdog
+from .claim import Claim
 
 ClaimMaker = Callable[[int, float], Claim]  # from a server's number and the time to answer by
 
@@ -37,14 +37,14 @@ class Vote(Group):
 
     @property
     def busy(self) -> int:
-        return sum(c.settled and c.cause is None for c in self.claims.values())
+        return sum(c.busy_reply is not None and c.failure is None for c in self.claims.values())
 
     async def count(self, answer_by: float) -> bool:
         """Whether a majority granted. Does not wait for a minority that cannot change that."""
-        began = monotonic()
+        began = clock.now()
         for server in range(self._servers):
             self._ask(server, answer_by)
-        while self.granted < self.needed and monotonic() < self._stragglers_until:
+        while self.granted < self.needed and clock.now() < self._stragglers_until:
             pending = sum(claim.state is WAITING for claim in self.claims.values())
             answered = self.granted + self.busy
             if (
@@ -53,55 +53,57 @@ class Vote(Group):
             ):
                 break
             if answered >= self.needed and self._stragglers_until == inf:
-                self._stragglers_until = 2 * monotonic() - began + 0.05
+                self._stragglers_until = 2 * clock.now() - began + 0.05
                 self._watchdog.schedule(self, self._stragglers_until)
             await self.change()
         self._counting = False
         self._watchdog.cancel(self)
         if self.granted >= self.needed and self._terms.max_hold == inf:
-            self._watchdog.schedule(
-                self, round_up(monotonic() + self._terms.ttl / 2, self._terms.retry)
-            )
+            self._plan_repair(clock.now())
         return self.granted >= self.needed
 
     def _ask(self, server: int, answer_by: float) -> None:
         claim = self.claims[server] = self._make(server, answer_by)
         self.add(claim)
-        claim.start(monotonic())
+        claim.start(clock.now())
 
-    def _on_change(self, part: Hold) -> None:
+    def on_change(self, part: Hold) -> None:
         if self.state is HELD and part.state is HELD and part not in self._alive:
-            if self.fence and monotonic() >= self.trusted_until():
+            if self.fence and clock.now() >= self.trusted_until():
                 return self.lose()
-            self._alive += (part,)
+            self._alive[part] = None
             if self._adopting:
                 part.adopt(self._adopting)
         if not self._counting or self.state is LEAVING:
-            return super()._on_change(part)
-        self._alive = tuple(other for other in self._alive if other.state is HELD)
+            return super().on_change(part)
+        self._alive = {other: None for other in self._alive if other.state is HELD}
         self._changed()
 
     def tick(self, now: float) -> None:
         if self._counting:
             return self._changed()
-        if self.state is not HELD:
+        if now >= self.trusted_until():
             return
         # A server is tried only at the second tick that finds it lacking. By then the others
         # have been renewed, so a lock that vanished everywhere is seen lost and not retaken.
         lacking = {s for s, claim in self.claims.items() if claim.state not in (WAITING, HELD)}
-        for server in lacking & self._lacking:
-            self.parts.discard(self.claims[server])
+        for server in sorted(lacking & self._lacking):
+            self.parts.pop(self.claims[server], None)
             self.claims[server].leave(used=True, within=0)
             with suppress(LockUnavailable):  # the store was closed
-                self._ask(server, now + 1)
+                self._ask(server, now + timing.FIRST_ANSWER)
         self._lacking = lacking - self._lacking
-        self._watchdog.schedule(self, round_up(now + self._terms.ttl / 2, self._terms.retry))
+        self._plan_repair(now)
 
-    def lose(self, cause: str | None = None) -> None:
+    def _plan_repair(self, now: float) -> None:
+        when = now + timing.repair_interval(self._terms.ttl)
+        self._watchdog.schedule(self, timing.round_up(when, self._terms.retry))
+
+    def lose(self, loss: Loss | None = None) -> None:
         self._watchdog.cancel(self)
-        super().lose(cause)
+        super().lose(loss)
         for claim in self.claims.values():
-            claim.lose(self.cause)
+            claim.lose(self.loss)
             if claim.state is WAITING:
                 claim.leave(used=False, within=0)
 

@@ -1,100 +1,89 @@
--- Claims, and the lock key that stores those that hold. Every script starts with this file.
--- docs/keys.md describes the format. Times are server milliseconds.
+-- The lock key, which stores the claims that hold: a string for one exclusive holder, or a hash
+-- of readers or permits under a header.
+--
+-- Invariant: what excludes a backed claim's rivals has no TTL. An exclusive one is copied to the
+-- backup key, which stands in if the lock key is evicted. A hash with one in it is persistent,
+-- and the backup key only tells sweep.lua where to look.
 
-local lock_key, fence_key = KEYS[1], KEYS[2]
-local FORMAT = 'asynclock1'
-local POLL = 50
+local HEADER = 'asynclock1'
+local PAGE = 64 -- how many holders one script reads
+local NEVER = '9999999999999'
 
-local clock = redis.call('TIME')
-local now_us = clock[1] * 1000000 + clock[2]
-local now = math.floor(now_us / 1000)
+local held = {
+  count = 0,
+  mode = nil, -- as a claim's, or 'foreign' for another library's key
+  sole = nil, -- the exclusive holder
+  look = nil, -- never later than any holder's next_look
+  extra = nil, -- permits beyond one for each holder. Nil once an older script or claim is in it
+  cursor = '0', soonest = nil, -- of a search for expired holders that takes several scripts
+  emptied = false, backed = false, -- what delete_if_emptied has left to do
+}
 
--- Numbers as text. Lua's own conversion corrupts large ones, and any conversion is slow.
-local texts = {[0] = '0'}
-local function text(number)
-  texts[number] = texts[number] or string.format('%.0f', number)
-  return texts[number]
-end
-
-local function new_claim(token, state, fence, since, expires, serial, terms)
-  local client, mode, ttl, grace, min_hold, max_hold =
-    terms:match('^([^ ]+) ([^ ]+) (%d+) (%d+) (%d+) (%d+) ')
-  return {
-    token = token, state = state, fence = fence + 0, since = since + 0, expires = expires + 0,
-    serial = serial, terms = terms, client = client, mode = mode,
-    ttl = ttl + 0, grace = grace + 0, min_hold = min_hold + 0, max_hold = max_hold + 0,
-  }
-end
-
-local function decode(record)
-  local token, state, fence, since, expires, serial, terms =
-    record:match('^asynclock1 ([^ ]+) (%l+) (%d+) (%d+) (%d+) (%d+) ()')
-  return token and new_claim(token, state, fence, since, expires, serial, record:sub(terms))
-end
-
-local function encode(claim)
-  return 'asynclock1 ' .. claim.token .. ' ' .. claim.state .. ' ' .. text(claim.fence) .. ' '
-    .. text(claim.since) .. ' ' .. text(claim.expires) .. ' ' .. claim.serial .. ' ' .. claim.terms
-end
-
-local function channel(client)
-  return fence_key:match('^(.*){') .. 'wake:' .. client
-end
-
--- A client that cannot subscribe ('-'), or that we may not ask about, counts as connected.
-local function connected(client)
-  if client == '-' then return true end
-  local reply = redis.pcall('PUBSUB', 'NUMSUB', channel(client))
-  return reply[2] ~= 0
-end
-
-local function capped(claim, time)
-  if claim.max_hold == 0 then return time end
-  return math.min(time, claim.since + claim.max_hold)
-end
-
--- Until when a holder keeps others out: for sure, and as long as it stays connected.
-local function hold_ends(claim)
-  if claim.state == 'offered' then return claim.expires, claim.expires end
-  local floor = claim.state == 'revoked' and 0 or claim.since + claim.min_hold
-  if claim.state == 'released' then return floor, floor end
-  return math.max(floor, claim.expires), math.max(floor, capped(claim, claim.expires + claim.grace))
-end
-
--- When a holder may next be gone with no push to say so. Nil if it is gone now.
-local function next_look(claim)
-  local sure, last = hold_ends(claim)
-  if now <= sure then
-    return claim.client == '-' and math.min(sure + 1, now + POLL) or sure + 1
-  end
-  if now <= last and connected(claim.client) then return now + POLL end
-end
-
--- What is in the lock key. `look` is never later than any holder's next_look.
-local held = {count = 0, mode = nil, look = nil, sole = nil}
-
+-- Older scripts count holders and know nothing of weights. While any holder has several permits,
+-- the header therefore calls the key foreign, which they wait for and never touch.
 local function save_header()
-  redis.call('HSET', lock_key, FORMAT, held.mode .. ' ' .. text(held.look))
+  local header = held.mode .. ' ' .. text(held.look)
+  if held.extra then
+    header = (held.extra > 0 and 'foreign ' .. NEVER or header)
+      .. ' permits ' .. header .. ' ' .. text(held.extra)
+  end
+  if held.cursor ~= '0' then
+    header = header .. ' search ' .. held.cursor .. ' ' .. (held.soonest and text(held.soonest) or NEVER)
+  end
+  redis.call('HSET', lock_key, HEADER, header)
+end
+
+-- The last holder's key is deleted only if the next one does not overwrite it anyway.
+local function delete_if_emptied()
+  if not held.emptied then return end
+  held.emptied, held.backed = false, false
+  redis.call('DEL', lock_key, backup_key)
 end
 
 local function drop_holder(claim)
-  held.count, held.sole = held.count - 1, nil
-  if held.count > 0 then return redis.call('HDEL', lock_key, claim.token) end
-  held.mode, held.look = nil, nil
-  redis.call('DEL', lock_key)
+  held.count = held.count - 1
+  if held.count == 0 then
+    held.mode, held.look, held.sole, held.extra = nil, nil, nil, nil
+    held.cursor, held.soonest, held.emptied = '0', nil, true
+    held.backed = claim.backed or claim.mode ~= 'exclusive'
+    return
+  end
+  redis.call('HDEL', lock_key, claim.token)
+  if claim.permits > 1 then
+    held.extra = held.extra - (claim.permits - 1)
+    save_header()
+  end
 end
 
 local function save_holder(claim)
   local _, last = hold_ends(claim)
-  local look = next_look(claim) or now
+  local look, record = next_look(claim) or now, encode(claim)
   if claim.mode == 'exclusive' then
-    held.mode, held.look, held.sole = claim.mode, look, claim
-    return redis.call('SET', lock_key, encode(claim), 'PXAT', text(last))
+    if held.backed then delete_if_emptied() end
+    held.mode, held.look, held.sole, held.emptied = claim.mode, look, claim, false
+    if claim.backed then redis.call('SET', backup_key, record) end
+    return redis.call('SET', lock_key, record, 'PXAT', text(last))
   end
-  held.mode, held.look = claim.mode, math.min(held.look or look, look)
-  redis.call('HSET', lock_key, claim.token, encode(claim))
+  delete_if_emptied()
+  held.look = math.min(held.look or look, look)
+  held.soonest = held.cursor ~= '0' and math.min(held.soonest or look, look) or nil
+  redis.call('HSET', lock_key, claim.token, record)
   save_header()
-  if now + redis.call('PTTL', lock_key) < last then redis.call('PEXPIREAT', lock_key, last) end
+  if claim.backed then
+    redis.call('SET', backup_key, 'shared')
+    return redis.call('PERSIST', lock_key)
+  end
+  local left = redis.call('PTTL', lock_key)
+  if (left >= 0 or held.count == 1) and now + left < last then
+    redis.call('PEXPIREAT', lock_key, text(last))
+  end
+end
+
+local function add_holder(claim)
+  if held.count == 0 then held.mode, held.extra = claim.mode, tonumber(claim.mode) and 0 end
+  if claim.is_older then held.mode, held.extra = claim.mode, nil end
+  held.count, held.extra = held.count + 1, held.extra and held.extra + claim.permits - 1
+  save_holder(claim)
 end
 
 -- A full Redis lets a script write only after a first write that needs no memory.
@@ -102,20 +91,9 @@ local function update_holder(claim)
   if held.sole then
     redis.call('PEXPIRE', lock_key, claim.ttl)
   else
-    redis.call('HDEL', lock_key, claim.token)
+    redis.call('HDEL', lock_key, '')
   end
   save_holder(claim)
-end
-
-local function all_holders()
-  if held.sole then return {held.sole} end
-  local claims = {}
-  if held.count > 0 and held.mode ~= 'foreign' then
-    for _, record in ipairs(redis.call('HVALS', lock_key)) do
-      claims[#claims + 1] = decode(record)
-    end
-  end
-  return claims
 end
 
 local function find_holder(token)
@@ -125,10 +103,55 @@ local function find_holder(token)
   return record and decode(record) or nil
 end
 
+-- About PAGE holders, and the cursor of the next page, which is '0' after the last.
+local function page_of_holders(cursor)
+  if held.sole then return {held.sole}, '0' end
+  local claims, seen = {}, {}
+  if held.count == 0 or held.mode == 'foreign' then return claims, '0' end
+  local page = held.count > PAGE and redis.call('HSCAN', lock_key, cursor, 'COUNT', PAGE)
+    or {'0', redis.call('HVALS', lock_key)}
+  for _, field in ipairs(page[2]) do
+    local claim = decode(field)
+    if claim and not seen[claim.token] then
+      claims[#claims + 1], seen[claim.token] = claim, true
+    end
+  end
+  return claims, page[1]
+end
+
+-- As inspect.lua and a refusal show them: the record and the end of the hold, of each live one.
+local function rows_of(claims, most)
+  local rows = {}
+  for _, claim in ipairs(claims) do
+    if #rows < most and next_look(claim) then rows[#rows + 1] = {encode(claim), (hold_ends(claim))} end
+  end
+  return rows
+end
+
+local function foreign_ttl()
+  return held.mode == 'foreign' and redis.call('PTTL', lock_key)
+end
+
+local function load_shared(header)
+  held.count = redis.call('HLEN', lock_key) - 1
+  local mode, look, extra = header:match(' permits (%d+) (%d+) (%d+)')
+  if not mode then mode, look = header:match('(%S+) (%d+)') end
+  held.mode, held.look, held.extra = mode, tonumber(look), extra and tonumber(extra)
+  if mode == '0' then -- an older script has let in a claim of several permits, and so no other
+    local claim = page_of_holders('0')[1]
+    held.mode, held.extra = claim.mode, claim.permits - 1
+  end
+  local cursor, soonest = header:match(' search (%d+) (%d+)')
+  if cursor then held.cursor, held.soonest = cursor, tonumber(soonest) end
+end
+
 -- Fills `held` without writing. Returns an error reply if the key is not a lock.
 local function load_holders()
   local value = redis.pcall('GET', lock_key)
-  if not value then return end
+  if not value then
+    value = backup_key and redis.call('GET', backup_key)
+    if not value or value == 'shared' then return end
+  end
   if type(value) == 'string' then
     local claim = decode(value)
     held.count, held.sole = 1, claim
@@ -136,10 +159,10 @@ local function load_holders()
     held.look = claim and (next_look(claim) or now) or now + POLL
     return
   end
+  local header = redis.pcall('HGET', lock_key, HEADER)
+  if type(header) == 'string' then return load_shared(header) end
   local key_type = redis.call('TYPE', lock_key).ok
   if key_type == 'string' then return value end
-  local header = key_type == 'hash' and redis.call('HGET', lock_key, FORMAT)
-  if not header then return redis.error_reply('NOTALOCK ' .. key_type) end
-  local mode, look = header:match('(%S+) (%d+)')
-  held.count, held.mode, held.look = redis.call('HLEN', lock_key) - 1, mode, tonumber(look)
+  if key_type == 'hash' and header then return header end
+  return redis.error_reply('NOTALOCK ' .. key_type)
 end

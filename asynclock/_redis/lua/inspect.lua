@@ -1,21 +1,25 @@
--- Reads a name. Returns {now, holders, waiters, PTTL of another library's key or -2}, where a
--- claim is {state, fence, since, end of its hold or place, terms}.
+-- Reads a page of holders from `cursor`, and a page of waiters from the place `after`. An empty
+-- argument skips that part. protocol.read_page explains the reply.
 
-local queue_key, waiters_key, with_waiters = KEYS[3], KEYS[4], ARGV[1] == '1'
+local cursor, after = ARGV[1], ARGV[2]
+local WAITERS = 128
 
 local not_a_lock = load_holders()
 if not_a_lock then return not_a_lock end
 
-local holders, waiters = {}, {}
-for _, claim in ipairs(all_holders()) do
-  if next_look(claim) then
-    holders[#holders + 1] = {claim.state, claim.fence, claim.since, (hold_ends(claim)), claim.terms}
-  end
+local holders, waiters, size = {}, {}, held.count
+if cursor ~= '' then
+  holders, cursor = page_of_holders(cursor)
+  holders, cursor = rows_of(holders, #holders), cursor == '0' and '' or cursor
 end
-for _, token in ipairs(with_waiters and redis.call('ZRANGE', queue_key, 0, -1) or {}) do
-  local claim = decode(redis.call('HGET', waiters_key, token) or '')
-  if claim and claim.expires >= now then
-    waiters[#waiters + 1] = {claim.state, 0, claim.since, claim.expires, claim.terms}
+if after ~= '' then
+  local page = redis.call('ZRANGEBYSCORE', queue_key, after, '+inf', 'WITHSCORES', 'LIMIT', 0, WAITERS)
+  for index = 1, #page, 2 do
+    local record = redis.call('HGET', waiters_key, page[index])
+    local claim = record and decode(record)
+    if claim and waits_until(claim) >= now then waiters[#waiters + 1] = record end
   end
+  after = #page < 2 * WAITERS and '' or '(' .. text(page[#page] + 0)
+  if after ~= '' then size = size + redis.call('ZCARD', queue_key) end
 end
-return {now, holders, waiters, held.mode == 'foreign' and redis.call('PTTL', lock_key) or -2}
+return {now, foreign_ttl(), holders, waiters, cursor, after, size}

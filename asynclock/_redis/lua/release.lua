@@ -1,24 +1,25 @@
--- Ends a claim, whether it holds or waits, and lets in whoever is next.
--- Returns 1 if it held under this fence, -1 if that hold was revoked, and otherwise 0.
--- If there are pushes for the holder's own process, returns {that, push, ...}.
--- Fence 0 withdraws a claim that nobody used, to which min_hold does not apply.
+-- Ends a claim, whether it holds, waits or was detached under `ticket`, and lets in whoever is
+-- next. Fence 0 withdraws a claim that nobody used, to which min_hold does not apply.
+-- If there are pushes for the holder's own process, they follow the outcome in the reply.
 
-local token, fence = ARGV[1], tonumber(ARGV[2])
+local token, fence, ticket = ARGV[1], tonumber(ARGV[2]), ARGV[3] or ''
 
-if load_holders() then return 0 end
-local claim = find_holder(token)
-local outcome = 0
+if load_holders() then return 'gone' end
+local look_before = held.look
+local claim = find_holder(token) or (ticket ~= '' and find_holder(ticket))
+local outcome = 'gone'
 if not claim then
-  dequeue(token)
+  withdraw(token)
 else
-  if claim.fence == fence then outcome = claim.state == 'revoked' and -1 or 1 end
-  if fence > 0 and claim.state ~= 'revoked' and claim.since + claim.min_hold > now then
+  if claim.fence == fence then outcome = claim.state == 'revoked' and 'revoked' or 'released' end
+  if fence > 0 and claim.state ~= 'revoked' and claim.min_hold > 0 and claim.since + claim.min_hold > now then
     claim.state = 'released'
     update_holder(claim)
   else
     drop_holder(claim)
   end
+  -- Its process is there, since it sent this, and is reached by the reply.
+  reply, connections[claim.client] = {outcome, client = claim.client}, true
 end
-reply = {outcome, client = claim and claim.client}
-advance(nil, true)
-return reply[2] and reply or outcome
+advance(look_before)
+return reply and reply[2] and reply or outcome

@@ -1,0 +1,94 @@
+-- A claim, and the line of text that stores it. Every script on a name starts with this file.
+-- docs/keys.md describes the format, and protocol.py the requests and replies.
+--
+-- Scripts of the release that wrote format asynclock1 may be working on the same keys. Where
+-- that shapes the code, they are called "older scripts". Times are server milliseconds.
+
+local lock_key, backup_key, fence_key = KEYS[1], KEYS[2], KEYS[3]
+local POLL = 50
+
+local clock = redis.call('TIME')
+local now_us = clock[1] * 1000000 + clock[2]
+local now = math.floor(now_us / 1000)
+
+-- Numbers as text. Lua's own conversion corrupts large ones, and any conversion is slow.
+local texts = {[0] = '0'}
+local function text(number)
+  local known = texts[number]
+  if not known then
+    known = string.format('%.0f', number)
+    texts[number] = known
+  end
+  return known
+end
+
+-- `mode` is 'exclusive', 'read', or a semaphore's limit. `backed` marks a claim made on a server
+-- that may evict keys with a TTL.
+local function new_claim(token, state, fence, since, expires, serial, terms)
+  local client, mode, ttl, grace, min_hold, max_hold, rest =
+    terms:match('^([^ ]+) ([^ ]+) (%d+) (%d+) (%d+) (%d+) ()')
+  local claim = {
+    token = token, state = state, fence = fence + 0, since = since + 0, expires = expires + 0,
+    serial = serial, terms = terms, client = client, mode = mode, permits = 1, backed = false,
+    ttl = ttl + 0, grace = grace + 0, min_hold = min_hold + 0, max_hold = max_hold + 0,
+    is_older = token:byte(1) ~= 110, -- ours begin with 'n'
+  }
+  local tail = not claim.is_older and terms:find('\0', rest, true)
+  if tail then
+    local limit, permits, backed = terms:match('^(%d+) (%d+) (%d) ', tail + 1)
+    claim.mode = limit == '0' and mode or limit
+    claim.permits, claim.backed = permits + 0, backed == '1'
+  end
+  return claim
+end
+
+local function decode(record)
+  local token, state, fence, since, expires, serial, terms =
+    record:match('^asynclock1 ([^ ]+) (%l+) (%d+) (%d+) (%d+) (%d+) ()')
+  return token and new_claim(token, state, fence, since, expires, serial, record:sub(terms))
+end
+
+local function encode(claim)
+  return 'asynclock1 ' .. claim.token .. ' ' .. claim.state .. ' ' .. text(claim.fence) .. ' '
+    .. text(claim.since) .. ' ' .. text(claim.expires) .. ' ' .. claim.serial .. ' ' .. claim.terms
+end
+
+-- The fence key ends in '{TAG}', NUL and 'fence', which is 12 bytes.
+local function channel(client)
+  return fence_key:sub(1, -13) .. 'wake:' .. client
+end
+
+-- A client that cannot subscribe ('-'), or that we may not ask about, counts as connected.
+local connections = {['-'] = true}
+local function connected(client)
+  if connections[client] == nil then
+    connections[client] = redis.pcall('PUBSUB', 'NUMSUB', channel(client))[2] ~= 0
+  end
+  return connections[client]
+end
+
+local function capped(claim, time)
+  if claim.max_hold == 0 then return time end
+  return math.min(time, claim.since + claim.max_hold)
+end
+
+-- Until when a holder keeps others out: for sure, and as long as it stays connected.
+local function hold_ends(claim)
+  local state, expires = claim.state, claim.expires
+  if state == 'offered' or (claim.min_hold == 0 and claim.grace == 0) then
+    return expires, expires
+  end
+  local floor = state == 'revoked' and 0 or claim.since + claim.min_hold
+  if state == 'released' then return floor, floor end
+  local grace = state == 'detached' and 0 or claim.grace
+  return math.max(floor, expires), math.max(floor, capped(claim, expires + grace))
+end
+
+-- When a holder may next be gone with no push to say so. Nil if it is gone now.
+local function next_look(claim)
+  local sure, last = hold_ends(claim)
+  if now <= sure then
+    return claim.client == '-' and math.min(sure + 1, now + POLL) or sure + 1
+  end
+  if now <= last and (not fence_key or connected(claim.client)) then return now + POLL end
+end

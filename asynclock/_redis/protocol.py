@@ -1,0 +1,385 @@
+"""The wire protocol: keys, records, requests, replies and pushes.
+
+No other Python module knows how any of them is spelled. The other side is `lua/`, and
+docs/keys.md describes what is stored.
+"""
+
+import re
+from base64 import b32encode
+from binascii import crc_hqx
+from collections.abc import Iterable
+from functools import cache, lru_cache
+from hashlib import sha1
+from itertools import product
+from math import ceil, inf
+from typing import Any, Final, NamedTuple
+from urllib.parse import quote, unquote
+
+from .._core import clock
+from .._core.snapshot import Holder, Snapshot, Waiter
+from .._core.terms import EXCLUSIVE, PERMIT, Terms
+from .scripts import ACQUIRE, DETACH, EXTEND, INSPECT, RELEASE, REVOKE, SWEEP, Script
+
+Command = tuple[Any, ...]
+
+# Keys
+
+SLOTS = 16384
+
+# The lock, its backup, its slot's last fence, the order of waiters, their claims, their
+# processes' alarms, and their processes' renewals. All hash to the lock key's Cluster slot.
+Keys = tuple[bytes, bytes, bytes, bytes, bytes, bytes, bytes]
+
+
+def slot_of(key: bytes) -> int:
+    start = key.find(b"{") + 1
+    end = key.find(b"}", start) if start else 0
+    return crc_hqx(key[start:end] if end > start else key, 0) % SLOTS
+
+
+@cache
+def _tags() -> dict[int, bytes]:
+    """A hash tag for each slot. These 16,384 words hit every slot once."""
+    letters = b"@ABCDEFGHIJKLMNO"
+    words = map(bytes, product(letters[:4], letters, letters, letters))
+    return {crc_hqx(word, 0) % SLOTS: word for word in words}
+
+
+def _stem(prefix: bytes, slot: int) -> bytes:
+    return b"%b{%b}\0" % (prefix, _tags()[slot])
+
+
+def check_prefix(prefix: str) -> bytes:
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a str, not {type(prefix).__name__}")
+    if "\0" in prefix:
+        raise ValueError("prefix must not contain NUL")
+    if "{" in prefix and not re.match(r"[^{]*\{[^}]+\}", prefix):
+        raise ValueError(f"prefix {prefix!r} opens a hash tag with '{{' but does not complete it")
+    return prefix.encode()
+
+
+@lru_cache(1024)
+def keys_of(prefix: bytes, text: str) -> Keys:
+    name = text.encode(errors="surrogatepass")
+    key = prefix + name
+    stem = _stem(prefix, slot_of(key))
+    return (
+        key, stem + b"b:" + name, stem + b"fence",
+        stem + b"q:" + name, stem + b"w:" + name, stem + b"a:" + name, stem + b"p:" + name,
+    )  # fmt: skip
+
+
+def mark_key(prefix: bytes, slot: int) -> bytes:
+    return _stem(prefix, slot) + b"server"
+
+
+def name_in_slot(slot: int, text: str) -> str:
+    """A name that lives in this slot, unless the prefix has a hash tag."""
+    return f"{{{_tags()[slot].decode()}}}{text}"
+
+
+def channel_of(prefix: bytes, client: bytes) -> bytes:
+    return prefix + b"wake:" + client
+
+
+def lock_pattern(prefix: bytes, pattern: str) -> bytes:
+    return _escaped(prefix) + pattern.encode()
+
+
+def helper_pattern(prefix: bytes, pattern: str = "*", kinds: bytes = b"bqwap") -> bytes:
+    """Matches the keys other than the lock's that belong to one name."""
+    return b"%b{????}\0[%b]:%b" % (_escaped(prefix), kinds, pattern.encode())
+
+
+def _escaped(prefix: bytes) -> bytes:
+    return re.sub(rb"[][*?\\]", rb"\\\g<0>", prefix)
+
+
+def name_of(prefix: bytes, key: bytes) -> str | None:
+    """The name that a lock key or a helper key belongs to, if it can be one."""
+    name = re.sub(rb"^\{....\}\0.:", b"", key.removeprefix(prefix))
+    try:
+        return name.decode(errors="surrogatepass") if name and b"\0" not in name else None
+    except UnicodeDecodeError:
+        return None
+
+
+# Records
+
+UNSUBSCRIBED: Final = b"-"  # in place of the id of a client that may not subscribe
+
+
+def new_id() -> bytes:
+    """For a session or a ticket. The first letter tells the scripts that it is not an older one."""
+    return b"n" + b32encode(clock.random.randbytes(10)).lower()
+
+
+def token_of(session_id: bytes, number: int) -> bytes:
+    return b"%b.%08x" % (session_id, number)  # in order as text, which decides between equal places
+
+
+def origin_of(host: str, pid: int) -> bytes:
+    return f"{quote(host)} {pid} ".encode()
+
+
+def milliseconds(seconds: float) -> int:
+    return ceil(round(seconds * 1000, 3))
+
+
+class RecordParts(NamedTuple):
+    """What stands before and after the task's name in the terms of a record."""
+
+    head: bytes
+    tail: bytes
+    is_plain: bool  # whether acquire_free.lua and release_free.lua apply
+
+
+@lru_cache(256)
+def record_parts(terms: Terms, client: bytes, origin: bytes, backed: bool) -> RecordParts:
+    # To a script of format asynclock1, a limit of 0 fits beside nobody, which is what keeps a
+    # claim of several permits safe from it.
+    mode = terms.mode if terms.mode != PERMIT else str(terms.limit if terms.permits == 1 else 0)
+    cap = 0 if terms.max_hold == inf else terms.max_hold
+    times = (terms.ttl, terms.stall_grace, terms.min_hold, cap)
+    fields = " ".join([mode, *(str(milliseconds(t)) for t in times), "=" + quote(terms.candidate)])
+    tail = b""
+    if backed or terms.permits > 1 or terms.label:
+        label = terms.label.encode(errors="surrogatepass")
+        tail = b"\0%d %d %d %b" % (terms.limit, terms.permits, backed, label)
+    is_plain = terms.mode == EXCLUSIVE and not (backed or any(times[1:]))
+    return RecordParts(b"%b %b %b" % (client, fields.encode(), origin), tail, is_plain)
+
+
+class _Record(NamedTuple):
+    token: str
+    state: str
+    fence: int
+    since: int
+    mode: str
+    limit: int | None
+    permits: int
+    candidate: str | None
+    host: str
+    pid: int
+    task: str
+    label: str | None
+
+
+def _read_record(record: bytes) -> _Record:
+    fields = record.decode(errors="replace").split(" ", 16)
+    _, token, state, fence, since, _, _, _, mode, _, _, _, _, candidate, host, pid, task = fields
+    limit, permits, label = int(mode) if mode.isdigit() else 0, "1", ""
+    if token.startswith("n") and "\0" in task:
+        task, _, tail = task.partition("\0")
+        own_limit, permits, _, label = tail.split(" ", 3)
+        limit = int(own_limit)
+    return _Record(
+        token, "held" if state == "offered" else state, int(fence), int(since),
+        PERMIT if limit else mode, limit or None, int(permits), unquote(candidate[1:]) or None,
+        unquote(host), int(pid), task, label or None,
+    )  # fmt: skip
+
+
+# Requests. Each is a whole EVALSHA command.
+
+TRY: Final = b"try"  # take it if it is free or has been granted, and otherwise leave the queue
+QUEUE: Final = b"queue"  # stand at `place`, or at the back if that is 0, and set the alarm
+FOLLOW: Final = b"follow"  # stand behind `place`, in a line that has its alarm set already
+
+SCRIPTS: Final = {s.sha: s for s in (ACQUIRE, EXTEND, RELEASE, DETACH, REVOKE, INSPECT, SWEEP)}
+
+
+def acquire_request(
+    keys: Keys,
+    token: bytes,
+    parts: RecordParts,
+    task_name: str,
+    how: bytes,
+    serial: int,
+    place: int,
+    line_ttl: float,
+    ticket: bytes,
+) -> Command:
+    """`serial` counts this token's acquire requests from 1. A `line_ttl` renews, for that long,
+    every waiter that this process has on the name. A `ticket` asks for that detached hold."""
+    head, tail, is_plain = parts
+    terms = head + task_name.encode(errors="replace").replace(b"\0", b"?") + tail
+    if is_plain and serial == 1 and not (place or line_ttl or ticket):
+        return (b"EVALSHA", ACQUIRE.sha, b"7", *keys, token, terms, how)
+    rest: Command = (serial, place, milliseconds(line_ttl) if line_ttl else 0)
+    if ticket:
+        rest += (ticket,)
+    return (b"EVALSHA", ACQUIRE.sha, b"7", *keys, token, terms, how, *rest)
+
+
+def extend_request(
+    keys: Keys, token: bytes, fence: int, backed: bool, adopt: int, restart_holds: bool
+) -> Command:
+    count = 3 if adopt else 2 if backed else 1
+    agreed = (adopt,) if adopt else (b"",) if restart_holds else ()
+    return (b"EVALSHA", EXTEND.sha, count, *keys[:count], token, fence, *agreed)
+
+
+def release_request(keys: Keys, token: bytes, fence: int, is_alone: bool, ticket: bytes) -> Command:
+    """`is_alone` is for a plain mutex that is unlikely to have waiters."""
+    if is_alone:
+        return (b"EVALSHA", RELEASE.sha, b"7", *keys, token, fence)
+    return (b"EVALSHA", RELEASE.sha, b"7", *keys, token, fence, ticket)
+
+
+def detach_request(keys: Keys, token: bytes, fence: int, ticket: bytes, ttl: float) -> Command:
+    return _request(DETACH, keys, token, fence, ticket, milliseconds(ttl))
+
+
+def sweep_request(keys: Keys) -> Command:
+    return _request(SWEEP, keys)
+
+
+def _request(script: Script, keys: Keys, *arguments: Any) -> Command:
+    return (b"EVALSHA", script.sha, b"7", *keys, *arguments)
+
+
+def with_source(request: Command) -> Command:
+    """The same request, for a server that lacks its script."""
+    return (b"EVAL", SCRIPTS[request[1]].source, *request[2:])
+
+
+# Replies. An acquire that is granted for its whole ttl returns just the fence, and an extension
+# just its life in milliseconds. All others are one of these words, or a list that starts with one.
+
+GRANTED: Final = b"held"  # fence, life
+QUEUED: Final = b"queued"  # place, milliseconds until the alarm
+RETURNED: Final = b"returned"  # the same, for a waiter that had been dropped
+FOLLOWING: Final = b"following"  # place
+BUSY: Final = b"busy"  # what `read_busy` reads
+AGAIN: Final = b"again"  # an offer must be taken up, or the script has more to do
+ENDED: Final = b"ended"  # this token's hold is over, or the ticket is no good
+RELEASED: Final = b"released"  # then any pushes for the caller's own process
+DETACHED: Final = b"detached"
+REVOKED: Final = b"revoked"
+GONE: Final = b"gone"
+
+
+def misuse(name: str, error: Exception) -> ValueError | None:
+    """What a script's error means, if it is the caller's mistake."""
+    code, _, detail = str(error).removeprefix("ERR ").partition(" ")
+    if code == "NOTALOCK":
+        return ValueError(f"{name!r} cannot be a lock: its key has another type ({detail})")
+    if code == "OTHERKIND":
+        kind = {"exclusive": "a Lock, or an RWLock's writer", "read": "an RWLock"}.get(detail)
+        return ValueError(f"{name!r} is in use as {kind or f'a Semaphore with limit={detail}'}")
+    if code == "OTHERTICKET":
+        return ValueError(f"this ticket for {name!r} is for another kind of lock or other permits")
+    return None
+
+
+def read_busy(reply: list[Any]) -> tuple[Holder, ...]:
+    _, now, foreign_ttl, rows = reply
+    return _holders(((_read_record(record), ends, now) for record, ends in rows), foreign_ttl)
+
+
+def _holders(
+    rows: Iterable[tuple[_Record, int, int]], foreign_ttl: int | None
+) -> tuple[Holder, ...]:
+    if foreign_ttl is not None:
+        left = inf if foreign_ttl == -1 else max(foreign_ttl, 0) / 1000
+        return (Holder(None, None, None, None, None, left, "foreign"),)
+    return tuple(
+        Holder(
+            r.host, r.pid, r.task, r.fence, (now - r.since) / 1000, max(ends - now, 0) / 1000,
+            r.mode, r.state, r.candidate, r.label, r.permits,
+        )
+        for r, ends, now in sorted(rows, key=lambda row: row[0].fence)
+    )  # fmt: skip
+
+
+class Inspection:
+    """Reads a name page by page. A snapshot of several pages is not of one instant."""
+
+    __slots__ = ("_after", "_cursor", "_foreign_ttl", "_holders", "_waiters", "keys", "size")
+
+    def __init__(self, keys: Keys, with_waiters: bool) -> None:
+        self.keys = keys
+        self.size = 0  # how many claims there are, if there are several pages
+        self._cursor, self._after = b"0", b"-inf" if with_waiters else b""
+        self._foreign_ttl: int | None = None
+        self._holders: dict[str, tuple[_Record, int, int]] = {}
+        self._waiters: list[tuple[_Record, int]] = []
+
+    @property
+    def is_complete(self) -> bool:
+        return not (self._cursor or self._after)
+
+    @property
+    def has_holder(self) -> bool:
+        return bool(self._holders) or self._foreign_ttl is not None
+
+    def request(self) -> Command:
+        return _request(INSPECT, self.keys, self._cursor, self._after)
+
+    def read_page(self, reply: list[Any]) -> None:
+        now, self._foreign_ttl, holders, waiters, self._cursor, self._after, self.size = reply
+        for stored, ends in holders:
+            record = _read_record(stored)
+            self._holders[record.token] = (record, ends, now)
+        self._waiters += [(_read_record(stored), now) for stored in waiters]
+
+    def snapshot(self, name: str) -> Snapshot:
+        rows = sorted(self._holders.values(), key=lambda row: row[0].fence)
+        limit = next((row[0].limit for row in (*rows[::-1], *self._waiters) if row[0].limit), None)
+        waiters = tuple(
+            Waiter(r.host, r.pid, r.task, (now - r.since) / 1000, r.mode, r.candidate, r.label, r.permits)
+            for r, now in self._waiters
+        )
+        return Snapshot(name, _holders(rows, self._foreign_ttl), waiters, limit)
+
+
+class Revocation:
+    """Revokes the holders of a name page by page, or the one with a fence."""
+
+    def __init__(self, keys: Keys, fence: int | None) -> None:
+        self.count = 0
+        self.is_complete = False
+        self._keys = keys
+        self._cursor = b"0"
+        self._lowest, self._highest = (0, 2**53) if fence is None else (fence, fence)
+
+    def request(self) -> Command:
+        return _request(REVOKE, self._keys, self._cursor, self._lowest, self._highest)
+
+    def read_page(self, reply: list[Any]) -> None:
+        count, self._cursor, self._highest = reply
+        self.count += count
+        self.is_complete = self._cursor == b"0"
+
+
+# Pushes
+
+LOOK: Final = b"look"  # the lock may come free sooner than this process was told
+BACKED: Final = b"backed"  # as GRANTED, with the backup key written
+
+
+def read_push(message: bytes) -> tuple[bytes, bytes, tuple[int, ...]]:
+    """Its word; the lock key after LOOK, or else a token; and a grant's serial, fence and life."""
+    word, _, rest = message.partition(b" ")
+    if word == LOOK:
+        return word, rest, ()
+    token, *numbers = rest.split(b" ")
+    return word, token, tuple(map(int, numbers))
+
+
+# Tickets
+
+
+def ticket_text(key: bytes, ticket: bytes) -> str:
+    check = sha1(key + b"\0" + ticket, usedforsecurity=False).hexdigest()[:8]
+    return f"asynclock-{ticket.decode()}-{check}"
+
+
+def read_ticket(name: str, key: bytes, text: str) -> bytes:
+    """The error quotes no ticket, since whoever has one can take the lock."""
+    match = re.fullmatch(r"asynclock-(n[a-z2-7]{16})-[0-9a-f]{8}", text.strip())
+    if match is None or ticket_text(key, match[1].encode()) != match[0]:
+        raise ValueError(f"this text is not a ticket for lock {name!r}")
+    return match[1].encode()

@@ -1,0 +1,237 @@
+"""Renews the leases of an event loop that is blocked, stopped or closed.
+
+It runs on the background thread, and reads other threads' claims without a lock. That is safe
+because it only copies from them, and writes nothing but their `standby_*` fields. The work itself
+is done by a stand-in: an ordinary claim with the same token, in a session of the standby's own.
+
+It never renews a waiter or a grant that no caller has received, and it never revives a lease,
+since a stand-in starts with the deadline of the claim that it copies.
+"""
+
+import asyncio
+import atexit
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE
+from typing import cast
+
+from .._core import background, clock, telemetry, timing
+from .._core.errors import LossKind
+from .._core.hold import HELD, LEAVING, Hold
+from .claim import Claim
+from .session import Session, is_kept
+
+_STAND_IN_FOR_ALL_AFTER = 1.0  # so that a revoke reaches even a lease that is not due yet
+_LOOK_COST = 20e-6  # for each claim, with room to spare: it keeps the patrol to a small share
+
+
+class Standby:
+    """One for each process. It patrols while any session has claims.
+
+    Invariant: a session with a held claim is in `_covers`. Its own thread adds a claim and then
+    reads `watched`; the patrol clears `watched` and then reads the claims, so one sees the other.
+    """
+
+    def __init__(self, thread: background.Background) -> None:
+        self._thread = thread
+        self._lock = threading.RLock()  # a finalizer may call `watch`
+        self._covers: dict[Session, _Cover] = {}
+        self._is_patrolling = False
+
+    def watch(self, session: Session) -> None:
+        with self._lock:
+            session.watched = True
+            if session not in self._covers:
+                self._covers[session] = _Cover(session)
+            if not self._is_patrolling:
+                self._is_patrolling = True
+                self._thread.submit(self._patrol)
+
+    async def _patrol(self) -> None:
+        due = clock.now()
+        while True:
+            now, claims = clock.now(), 0
+            was_paused = now - due > timing.OVERDUE_AFTER  # then so was every other thread
+            for session, cover in list(self._covers.items()):
+                try:
+                    claims += cover.attend(now, was_paused)
+                except Exception as error:  # all the other sessions depend on this task
+                    problem = {"message": "asynclock's standby met an error", "exception": error}
+                    asyncio.get_running_loop().call_exception_handler(problem)
+                if now > cover.needed_at + timing.STANDBY_LINGER:
+                    self._dismiss(session, cover)
+            with self._lock:
+                if not self._covers:
+                    self._is_patrolling = False
+                    return
+            pause = max(timing.HEARTBEAT, claims * _LOOK_COST)
+            due = clock.now() + pause
+            await asyncio.sleep(pause)
+
+    def _dismiss(self, session: Session, cover: "_Cover") -> None:
+        with self._lock:
+            session.watched = False
+            if session.claims or session.kept:
+                session.watched = True
+            else:
+                del self._covers[session]
+                cover.stand_down()
+
+    def release_all(self) -> None:
+        """At exit. A block that a daemon thread is still running is left to expire."""
+        claims = [
+            claim
+            for session in list(self._covers)
+            for claim in _claims_of(session)
+            if not (claim.guarded and session.loop.is_running())
+        ]
+        for claim in claims:
+            claim.leave_without_loop()
+        limit, pause = clock.now() + timing.RELEASE_WAIT, threading.Event()
+        while clock.now() < limit and not all(claim.settled for claim in claims):
+            pause.wait(0.005)
+
+
+class _Cover:
+    """What the standby does for one session."""
+
+    def __init__(self, session: Session) -> None:
+        self.needed_at = clock.now()
+        self._session = session
+        self._own: Session | None = None
+        self._stand_ins: dict[Claim, Claim] = {}
+        self._has_warned = False
+
+    def attend(self, now: float, was_paused: bool) -> int:
+        """Returns how many claims it had to look at."""
+        session = self._session
+        if session.claims or session.kept:
+            self.needed_at = now
+        is_closed = session.loop.is_closed()
+        is_overdue = is_closed or session.heartbeat.is_overdue(now)
+        if not is_overdue:
+            self._has_warned = False
+        if not (is_overdue or session.kept or self._stand_ins):
+            return 0
+        claims = _claims_of(session)
+        needs_all = is_overdue and (
+            now - session.heartbeat.last > _STAND_IN_FOR_ALL_AFTER
+            or not session.router.links()
+            or any(link.peer_has_closed() for link in session.router.links())
+        )
+        for claim in claims:
+            if claim.standby_release or (is_closed and not is_kept(claim)):
+                self._release(claim)
+            elif claim.state is not HELD:
+                session.kept.pop(claim.token, None)
+            elif (is_overdue or claim.token in session.kept) and claim.leased:
+                is_due = claim.needs_stand_in(now)
+                if (is_due or needs_all) and now < claim.trusted_until():
+                    self._renew(claim, should_warn=claim.is_renewal_due(now) and not was_paused)
+        for claim, stand_in in list(self._stand_ins.items()):
+            is_needed = (is_overdue or claim.token in session.kept) and claim.state is HELD
+            if stand_in.state is not LEAVING and not is_needed:
+                del self._stand_ins[claim]
+                stand_in.set_aside()
+        return len(claims)
+
+    def stand_down(self) -> None:
+        if self._own is not None:
+            self._own.stop_when_unused()
+
+    def _stand_in_for(self, claim: Claim) -> Claim:
+        if self._own is None:  # under the same id, so that it gets the same pushes
+            self._own = Session(self._session.host, self._session.id)
+        stand_in = self._stand_ins[claim] = claim.make_stand_in(self._own)
+        stand_in.owner = _Reporter(self, claim)
+        return stand_in
+
+    def _renew(self, claim: Claim, should_warn: bool) -> None:
+        if claim not in self._stand_ins:
+            self._stand_in_for(claim).look()
+        session = self._session
+        if should_warn and not self._has_warned and session.loop.is_running():
+            self._has_warned = True
+            telemetry.log.warning(
+                "the event loop is blocked at %s, so a thread is renewing lock %r",
+                _where(session.heartbeat.thread),
+                claim.name,
+            )
+
+    def _release(self, claim: Claim) -> None:
+        stand_in = self._stand_ins.get(claim)
+        if stand_in is None or stand_in.state is not LEAVING:
+            claim.standby_release = True
+            stand_in = stand_in or self._stand_in_for(claim)
+            stand_in.leave(claim.leased and not claim.detached, timing.RELEASE_WAIT)
+
+    def on_change(self, claim: Claim, stand_in: Claim) -> None:
+        session, loss = self._session, stand_in.loss
+        if self._stand_ins.get(claim) is not stand_in:
+            return
+        if stand_in.state is LEAVING:
+            del self._stand_ins[claim]
+            claim.standby_loss = claim.standby_loss or loss
+            claim.settled = True
+            session.kept.pop(claim.token, None)
+            session.claims.pop(claim.token, None)
+        elif loss is not None:
+            del self._stand_ins[claim]
+            stand_in.set_aside()
+            # A stand-in that merely ran out says nothing if the claim's own loop has renewed.
+            if loss.kind in (LossKind.revoked, LossKind.gone) or clock.now() >= claim.trusted_until():
+                claim.standby_loss = loss
+                self._report(claim)
+
+    def _report(self, claim: Claim) -> None:
+        session = self._session
+        if not session.loop.is_closed():
+            with suppress(RuntimeError):  # it has closed just now
+                session.loop.call_soon_threadsafe(claim.lose)
+        elif claim.state is HELD and claim.standby_loss is not None:
+            telemetry.log.warning("lock %r was lost: %s", claim.name, claim.standby_loss.reason)
+            session.kept.pop(claim.token, None)
+            session.claims.pop(claim.token, None)
+
+
+class _Reporter:
+    """The owner of a stand-in."""
+
+    leased = referenced = True
+    guarded = False
+
+    def __init__(self, cover: _Cover, claim: Claim) -> None:
+        self._cover = cover
+        self._claim = claim
+
+    def on_change(self, hold: Hold) -> None:
+        self._cover.on_change(self._claim, cast(Claim, hold))
+
+
+def _claims_of(session: Session) -> list[Claim]:
+    return cast(list[Claim], list((session.claims.copy() | session.kept.copy()).values()))
+
+
+def _where(thread: int) -> str:
+    """The innermost line of a coroutine, which is the one to mend, and what it is stuck in."""
+    frames = list(traceback.walk_stack(frame)) if (frame := _frames().get(thread)) else []
+    flags = CO_COROUTINE | CO_ASYNC_GENERATOR
+    blocking = next((each for each in frames if each[0].f_code.co_flags & flags), None)
+    places = [f"{f.f_code.co_filename}:{line}" for f, line in filter(None, (blocking, *frames[:1]))]
+    return ", in ".join(dict.fromkeys(places)) or "an unknown line"
+
+
+_frames = sys._current_frames  # noqa: SLF001  (documented, despite its name)
+
+# By the thread that it runs on, which is a new one after a fork.
+_standbys: dict[background.Background, Standby] = {}
+
+
+def current() -> Standby:
+    thread = background.current()
+    return _standbys.get(thread) or _standbys.setdefault(thread, Standby(thread))
+
+
+atexit.register(lambda: current().release_all())
