@@ -24,6 +24,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict asynclock
+	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/installed-bench redis-server
 	$(BIN)/python -m benchmarks $(ARGS)

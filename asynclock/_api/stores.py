@@ -23,7 +23,9 @@ class Servers:
 
     _backend: Backend
 
-    async def locks(self, pattern: str = "*", *, everything: bool = False) -> AsyncIterator[Snapshot]:
+    async def locks(
+        self, pattern: str = "*", *, everything: bool = False
+    ) -> AsyncIterator[Snapshot]:
         """A snapshot of each held name that matches the Redis glob `pattern`, sorted by name.
 
         A string with no TTL is taken for someone's data and left out, unless `everything` is set.

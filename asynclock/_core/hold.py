@@ -107,8 +107,8 @@ class Hold(ABC):
         return (owner := self.owner) is not None and owner.referenced
 
     def change(self) -> asyncio.Future[None]:
-        self._future = future = asyncio.Future(loop=self.loop)
-        return future
+        self._future = asyncio.Future(loop=self.loop)
+        return self._future
 
     def _changed(self) -> None:
         future = self._future

@@ -80,8 +80,9 @@ class Claim(Hold):
         # What it is
         "_session", "_task_name", "_ticket", "due", "keys", "name", "terms", "token",
         # Its requests
-        "_backed", "_failures", "_is_busy", "_is_parked", "_is_set_aside", "_may_be_stored", "_must_ask_again",
-        "_outage_since", "_redirected", "_send_at", "_sent_at", "_urgency", "link",
+        "_backed", "_failures", "_is_busy", "_is_parked", "_is_set_aside", "_may_be_stored",
+        "_must_ask_again", "_outage_since", "_redirected", "_send_at", "_sent_at", "_urgency",
+        "link",
         # While waiting
         "_answer_by", "_began", "_is_last_ask", "_is_plain", "_line", "_place", "_queued_at",
         "_renews_line", "_serial", "_stood_still", "_stray_looks", "_wait_until", "busy_reply",
@@ -194,19 +195,26 @@ class Claim(Hold):
         elif state is HELD:
             self._offer = (self._adopting or self.fence, 0)
             is_whole = self.leased or self._standing_in_for is not None
-            request, callback = protocol.extend_request(
-                self.keys, self.token, self.fence, self._backed, self._adopting, not is_whole
-            ), self._on_extend
+            request, callback = (
+                protocol.extend_request(
+                    self.keys, self.token, self.fence, self._backed, self._adopting, not is_whole
+                ),
+                self._on_extend,
+            )
         elif self._detach_for:
-            request, callback = protocol.detach_request(
-                self.keys, self.token, self.fence, self._ticket, self._detach_for
-            ), self._on_detach
+            request, callback = (
+                protocol.detach_request(
+                    self.keys, self.token, self.fence, self._ticket, self._detach_for
+                ),
+                self._on_detach,
+            )
         else:
             fence = self.fence if self._is_used else 0
             is_alone = fence > 0 and self._is_plain and not (self._place or self._ticket)
-            request, callback = protocol.release_request(
-                self.keys, self.token, fence, is_alone, self._ticket
-            ), self._on_release
+            request, callback = (
+                protocol.release_request(self.keys, self.token, fence, is_alone, self._ticket),
+                self._on_release,
+            )
         self.link, self._sent_at, self._redirected = link, now, None
         link.post(request, callback, terms.patience, redirected is not None)
 
@@ -411,7 +419,9 @@ class Claim(Hold):
             line.add(self, self._place, self._sent_at, self.terms.ttl)
             # A push for this line may have come before there was a line to take it, and the
             # line that we followed may have ended, with its alarm.
-            if is_new_line and (word == protocol.FOLLOWING or self._stray_looks != session.stray_looks):
+            if is_new_line and (
+                word == protocol.FOLLOWING or self._stray_looks != session.stray_looks
+            ):
                 self._must_ask_again = True
         elif word == protocol.RETURNED or line.is_cut_off:
             line.restore(self, self._queued_at)

@@ -327,9 +327,19 @@ class Inspection:
 
     def snapshot(self, name: str) -> Snapshot:
         rows = sorted(self._holders.values(), key=lambda row: row[0].fence)
-        limit = next((row[0].limit for row in (*rows[::-1], *self._waiters) if row[0].limit), None)
+        newest_first = [row[0] for row in rows[::-1]] + [record for record, _ in self._waiters]
+        limit = next((record.limit for record in newest_first if record.limit), None)
         waiters = tuple(
-            Waiter(r.host, r.pid, r.task, (now - r.since) / 1000, r.mode, r.candidate, r.label, r.permits)
+            Waiter(
+                r.host,
+                r.pid,
+                r.task,
+                (now - r.since) / 1000,
+                r.mode,
+                r.candidate,
+                r.label,
+                r.permits,
+            )
             for r, now in self._waiters
         )
         return Snapshot(name, _holders(rows, self._foreign_ttl), waiters, limit)

@@ -80,7 +80,10 @@ class QuorumBackend(Backend):
                 answered_at = answered_at if is_outage else now
                 # When contenders split the servers, the lock is free although nobody got it.
                 undecided = (
-                    split and not is_outage and tries <= _SPLIT_RETRIES and now < started + timing.FIRST_ANSWER
+                    split
+                    and not is_outage
+                    and tries <= _SPLIT_RETRIES
+                    and now < started + timing.FIRST_ANSWER
                 )
                 if (now >= until and not undecided) or (
                     until == inf and now > answered_at + terms.ttl
@@ -107,7 +110,9 @@ class QuorumBackend(Backend):
         answered = vote.granted + vote.busy
         if answered >= self._majority and not won:
             refusals = (claim.busy_reply for claim in vote.claims.values())
-            holders = protocol.read_busy(reply) if (reply := next(filter(None, refusals), None)) else ()
+            holders = (
+                protocol.read_busy(reply) if (reply := next(filter(None, refusals), None)) else ()
+            )
             return LockTimeout.after(name, terms.wait, holders), False
         causes = "; ".join(dict.fromkeys(map(describe, errors))) or "no answer in time"
         failure = LockUnavailable(name, f"no majority of {len(self._stores)} servers: {causes}")

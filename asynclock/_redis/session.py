@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from math import inf
 from typing import Any, Protocol
@@ -151,7 +151,9 @@ class Session:
         """The reply, or the exception that stands in its place."""
         error: Exception = TimeoutError(NO_ANSWER)
         allowed = timing.CALL_TIMEOUT
-        opening = max(allowed, self.host.connect_timeout) if self.router.is_opening(key) else allowed
+        opening = (
+            max(allowed, self.host.connect_timeout) if self.router.is_opening(key) else allowed
+        )
         with suppress(TimeoutError):
             async with asyncio.timeout(opening) as limit:
                 while not self.closed:

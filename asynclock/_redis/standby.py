@@ -181,7 +181,10 @@ class _Cover:
             del self._stand_ins[claim]
             stand_in.set_aside()
             # A stand-in that merely ran out says nothing if the claim's own loop has renewed.
-            if loss.kind in (LossKind.revoked, LossKind.gone) or clock.now() >= claim.trusted_until():
+            if (
+                loss.kind in (LossKind.revoked, LossKind.gone)
+                or clock.now() >= claim.trusted_until()
+            ):
                 claim.standby_loss = loss
                 self._report(claim)
 

@@ -147,7 +147,9 @@ class StoreBackend(Backend):
         keys = protocol.keys_of(self.prefix, name)
         revocation = protocol.Revocation(keys, fence)
         while not revocation.is_complete:
-            reply = await self.session_for(name).call(keys[0], revocation.request(), fence is not None)
+            reply = await self.session_for(name).call(
+                keys[0], revocation.request(), fence is not None
+            )
             if isinstance(reply, Exception):
                 raise failure_of(name, reply)
             revocation.read_page(reply)
@@ -235,7 +237,9 @@ class StoreBackend(Backend):
                     match = protocol.helper_pattern(self.prefix, kinds=b"q")
                     names = await reading.scan_names(session, self.prefix, match, helpers=True)
                     awaited = sorted(names)[:_DEADLOCK_NAMES]
-                    found = [each async for each in reading.snapshots(session, self.prefix, awaited)]
+                    found = [
+                        each async for each in reading.snapshots(session, self.prefix, awaited)
+                    ]
                 self._cycles = (clock.now(), deadlock.cycles(found))
         return self._cycles[1]
 

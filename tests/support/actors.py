@@ -5,6 +5,7 @@ import threading
 import types
 from contextlib import suppress
 
+from asynclock._redis import standby
 from tests.support.waiting import queued
 
 # A lease this long is not renewed, and does not expire, before `soon` or `eventually` gives up.
@@ -80,6 +81,17 @@ async def line_up(*locks, at=None):
     return visitors
 
 
+_frozen_loops = set()
+_attend = standby._Cover.attend
+
+
+def _attend_unless_frozen(cover, now, was_paused):
+    return 0 if cover._session.loop in _frozen_loops else _attend(cover, now, was_paused)
+
+
+standby._Cover.attend = _attend_unless_frozen
+
+
 class Peer:
     """An event loop in a thread. To Redis, a frozen one is a process under SIGSTOP."""
 
@@ -106,13 +118,16 @@ class Peer:
         return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, self._loop))
 
     def freeze(self):
+        """Block its loop, and keep the standby thread from standing in for it."""
         frozen = threading.Event()
+        _frozen_loops.add(self._loop)
         self._thawed.clear()
         self._loop.call_soon_threadsafe(lambda: (frozen.set(), self._thawed.wait()))
         frozen.wait()
 
     def thaw(self):
         self._thawed.set()
+        _frozen_loops.discard(self._loop)
 
 
 async def cancel_at(coroutine, step, moment):

@@ -109,7 +109,12 @@ class Examiner:
         return [*((b"GET", key) for key in keys), (b"TIME",), (b"INFO",)]
 
     async def _conclude(
-        self, asked_at: float, replies: list[Any], missing: list[Script], patience: float, is_first: bool
+        self,
+        asked_at: float,
+        replies: list[Any],
+        missing: list[Script],
+        patience: float,
+        is_first: bool,
     ) -> tuple[Findings, float]:
         """Also returns how long ago the first store met this run of the server."""
         now = clock.now()
@@ -133,7 +138,7 @@ class Examiner:
         while True:
             old = Mark.decode(stored)
             run_id = facts.run_id or await self._identify(old)
-            if self._run_id not in (None, run_id):
+            if self._run_id not in (None, facts.run_id):
                 raise Broken("the connection now leads to another server")
             durable = self._syncs_always and facts.logs_writes
             replicas = self._roll if facts.replicas is None else facts.replicas
@@ -147,13 +152,15 @@ class Examiner:
             stored, missing = winner, []
             facts, server_now, now = await self._facts_again(facts, patience)
 
-        self._run_id, self._server.mark = run_id, mark
+        self._run_id, self._server.mark = facts.run_id, mark
         gate = self._server.gate(mark, facts, self._is_local, server_now, now)
         if gate.refusal is None and self._wait_refusal is not None:
             gate = replace(gate, refusal=self._wait_refusal)
         prompt = len(replicas) if facts.replicas is None else facts.prompt_replicas
         may_evict = facts.eviction != "noeviction" and not self._wire.stream.in_process
-        findings = Findings(asked_at, mark, gate, replicas, prompt, facts.replicas is not None, may_evict)
+        findings = Findings(
+            asked_at, mark, gate, replicas, prompt, facts.replicas is not None, may_evict
+        )
         return findings, server_now - mark.met
 
     async def _facts_again(self, facts: Facts, patience: float) -> tuple[Facts, float, float]:
@@ -179,23 +186,30 @@ class Examiner:
         return facts
 
     async def _identify(self, stored: Mark | None) -> str:
-        if stored is not None and stored.run_id != self._canary:
-            if await _has_canary(self._wire, stored.run_id):
-                self._canary = stored.run_id
-                self._run_id = self._run_id and stored.run_id  # the same run, whoever named it
+        """The stored mark's canary if this run of the server has it, and otherwise one of ours."""
         known = self._server.mark
-        if self._canary is None and known is not None and await _has_canary(self._wire, known.run_id):
-            self._canary = known.run_id
-        if self._canary is None:
+        names = [mark.run_id for mark in (stored, known) if mark is not None]
+        alive = [
+            name
+            for name in dict.fromkeys(names)
+            if name == self._canary or await _has_canary(self._wire, name)
+        ]
+        if alive:
+            self._canary = alive[0]
+        elif self._canary is None:
             self._canary = new_id().decode()
             _require_lua((await self._wire.ask((b"EVAL", _canary(self._canary).source, 0)))[0])
-        if known is not None and known.run_id != self._canary:
-            if await _has_canary(self._wire, known.run_id):  # two stores named this run at once
-                self._server.mark = replace(known, run_id=self._canary)
+        if known is not None and known.run_id in alive[1:]:  # two stores named this run at once
+            self._server.mark = replace(known, run_id=self._canary)
         return self._canary
 
     async def _replace(
-        self, key: bytes | None, old: bytes | None, new: bytes, missing: list[Script], patience: float
+        self,
+        key: bytes | None,
+        old: bytes | None,
+        new: bytes,
+        missing: list[Script],
+        patience: float,
     ) -> bytes | None:
         """Returns the mark of another store that was quicker. Loads scripts on the way."""
         commands: list[Command] = [(b"SCRIPT", b"LOAD", script.source) for script in missing]

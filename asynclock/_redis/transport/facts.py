@@ -45,7 +45,9 @@ class Facts:
         count = number("connected_slaves")
         listed += [{}] * ((count or 0) - len(listed))
         forked_from = fields.get("master_replid2")
-        backlog_from, forked_at = map(number, ("repl_backlog_first_byte_offset", "second_repl_offset"))
+        backlog_from, forked_at = map(
+            number, ("repl_backlog_first_byte_offset", "second_repl_offset")
+        )
         return cls(
             run_id=fields.get("run_id") or None,
             uptime=uptime,

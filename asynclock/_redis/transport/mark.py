@@ -64,7 +64,7 @@ class Sighting(NamedTuple):
 
 
 def next_mark(stored: Mark | None, remembered: Mark | None, seen: Sighting) -> Mark:
-    """`remembered` is the last mark that this store worked out, for whichever server was primary."""
+    """`remembered` is the last mark that this store worked out, whichever server it was for."""
     if stored is not None and _describes(stored, seen):
         mark = stored
     elif remembered is not None and _describes(remembered, seen):
@@ -72,10 +72,9 @@ def next_mark(stored: Mark | None, remembered: Mark | None, seen: Sighting) -> M
     else:
         mark = _first_mark(stored, remembered, seen)
     replicas = mark.replicas
-    if remembered is not None and remembered.run_id != seen.run_id:
-        if mark.restarted > remembered.restarted:
-            mark = replace(mark, witnessed=True)
-            replicas = {**remembered.replicas, **replicas}  # the server has forgotten them
+    if remembered and remembered.run_id != seen.run_id and mark.restarted > remembered.restarted:
+        mark = replace(mark, witnessed=True)
+        replicas = {**remembered.replicas, **replicas}  # the server has forgotten them
     facts = seen.facts
     mark = replace(
         mark,
@@ -149,7 +148,9 @@ def _after_promotion(replicas: dict[str, float], seen: Sighting) -> dict[str, fl
     if not seen.facts.has_replicated or (replicas and not ours):
         return replicas
     # Gone, for now: each sibling has to connect to the new primary.
-    others = {address: gone or seen.now for address, gone in replicas.items() if address not in ours}
+    others = {
+        address: gone or seen.now for address, gone in replicas.items() if address not in ours
+    }
     return {**others, FORMER_PRIMARY + f" {seen.now}": seen.now}
 
 
