@@ -285,7 +285,7 @@ def blocks_around(task: Task) -> list[Block]:
 def _awaiting(frame: FrameType | None) -> Iterator[FrameType]:
     """The running task's coroutines and generators, from `frame` outwards."""
     resumable = CO_COROUTINE | CO_ASYNC_GENERATOR | CO_GENERATOR
-    while frame is not None and not frame.f_code.co_flags & resumable:
+    while frame is not None and not frame.f_code.co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR):
         frame = frame.f_back
     while frame is not None and frame.f_code.co_flags & resumable:
         yield frame
