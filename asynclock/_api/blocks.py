@@ -147,25 +147,22 @@ class Block:
         if self.open:
             task = self.task
             ours = self._close()
-            if state.given_up is not None:
-                pass
-            elif state.bodies:
-                if not state.remaining():
+            if state.given_up is not None or state.bodies:
+                if state.given_up is None and not state.remaining():
                     state.lose(state.loss() or STALLED)
             elif isinstance(error, GeneratorExit):
                 self._let_go()  # the garbage collector's way of closing allows no await
             else:
                 # After an outer block's loss, the time for cleanup is running.
-                calm = not guards or task not in guards
+                hurried = guards and task in guards
+                within = timing.HURRIED_RELEASE_WAIT if hurried else timing.RELEASE_WAIT
                 try:
-                    await state.release(
-                        timing.RELEASE_WAIT if calm else timing.HURRIED_RELEASE_WAIT
-                    )
+                    await state.release(within)
                 except asyncio.CancelledError:
                     # An outer loss does not replace the body's own exception either.
                     if not (isinstance(error, Exception) and self._only_guard_cancelled(task)):
                         raise
-        if hold.loss is not None or state.loss() is not None:
+        if state.noticed or hold.known_loss() is not None:
             state.report_loss(None if ours and isinstance(error, asyncio.CancelledError) else error)
 
     def _only_guard_cancelled(self, task: Task | None) -> bool:
@@ -179,7 +176,12 @@ class Block:
         if self._span is not None and task is _running_task():
             self._span[0].exited(self._span[1])
         if task is not None:
-            self._leave_task(task)
+            self.task = None
+            if len(blocks := blocks_of.pop(task)) > 1:
+                blocks.remove(self)
+                blocks_of[task] = blocks
+            if self._watched:
+                task.remove_done_callback(self._task_ended)
         if self.stream is not None:
             _remove(blocks_in, self.stream, self)
             clear_trap(self.stream, self)
@@ -194,12 +196,6 @@ class Block:
             return False
         return running.cancelling() <= (self._cancels_before if running is task else 0)
 
-    def _leave_task(self, task: Task) -> None:
-        self.task = None
-        _remove(blocks_of, task, self)
-        if self._watched:
-            task.remove_done_callback(self._task_ended)
-
     def _let_go(self) -> None:
         if _get_running_loop() is self.state.hold.loop:
             self.state.let_go()
@@ -209,7 +205,8 @@ class Block:
     def _task_ended(self, task: Task) -> None:
         if self.task is not task:
             return
-        self._leave_task(task)
+        self.task = None
+        _remove(blocks_of, task, self)
         # A task that returns may have passed its exit stack on. One that fails has not, and its
         # traceback keeps the stack from being collected.
         failed = task.cancelled() or getattr(task, "_exception", None) is not None

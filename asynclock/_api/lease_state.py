@@ -41,7 +41,7 @@ class LeaseState:
     """
 
     __slots__ = (
-        "_ended", "_expired", "_handle", "_noticed", "bodies", "given_up", "hold",
+        "_ended", "_expired", "_handle", "noticed", "bodies", "given_up", "hold",
         "listeners", "release_called", "request", "trace",
     )  # fmt: skip
 
@@ -54,7 +54,7 @@ class LeaseState:
         self.bodies: list[Body] = []
         self.given_up: Loss | None = None  # how the program itself ended the lease
         self.listeners: tuple[Callable[[LockLost], object], ...] = ()  # the threads' `on_lost`
-        self.release_called = self._expired = self._noticed = False
+        self.release_called = self._expired = self.noticed = False
         self._ended: asyncio.Event | None = None
         self._handle: weakref.ref[object] | None = None
         hold.owner = self
@@ -68,7 +68,7 @@ class LeaseState:
         return (handle := self._handle) is None or handle() is not None
 
     def on_change(self, hold: Hold) -> None:
-        if hold.loss is not None and not self._noticed:
+        if hold.loss is not None and not self.noticed:
             self.notice(hold.loss)
             if self.given_up is None:
                 for body in tuple(self.bodies):
@@ -82,8 +82,8 @@ class LeaseState:
 
     def notice(self, loss: Loss) -> None:
         """Log the loss, once."""
-        if not self._noticed:
-            self._noticed = True
+        if not self.noticed:
+            self.noticed = True
             if self.trace is not None:
                 self.trace.lost()
             log.warning("lock %r was lost: %s", shorten(self.request.name), loss.reason)
@@ -126,7 +126,7 @@ class LeaseState:
 
     def loss(self) -> Loss | None:
         """Why the lease ended against the program's will, if it did."""
-        return self.hold.known_loss() or (STALLED if self._noticed else None)
+        return self.hold.known_loss() or (STALLED if self.noticed else None)
 
     def error(self) -> LockLost:
         """What to raise for a lease that has ended."""
@@ -235,7 +235,9 @@ class LeaseState:
 
     def let_go(self, within: float = timing.RELEASE_WAIT) -> None:
         hold = self.hold
-        self.wind_down(_RELEASED)
+        self.given_up = _RELEASED
+        if self._ended is not None:
+            self._ended.set()
         if hold.state is HELD and (self._expired or hold.trusted_until() <= clock.now()):
             hold.lose()
         # After a loss, the time for cleanup is running.

@@ -6,6 +6,7 @@ from sys import _getframe
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Never, NoReturn, cast
 
+from .._core import telemetry
 from .._core.backend import Backend
 from .._core.errors import LockTimeout, shorten
 from .._core.terms import EXCLUSIVE, Seconds, check_name, flag, terms_of, trying_once
@@ -21,6 +22,7 @@ from .stores import Servers, backend_of
 from .task_inspection import Task
 
 _asynchronous: set[type] = set()  # kinds of `redis` argument that have passed the check
+_latest: list[tuple[Any, ...]] = [(None,)]  # the options of the last lock built, and its terms
 
 
 def check_asynchronous(redis: object, name: str) -> None:
@@ -73,10 +75,15 @@ class Primitive:
         request.kind = self._kind
         self.name = request.name = check_name(name)
         request.names = (name,)
-        mode, limit, permits, candidate = self._shape
-        request.terms = terms = terms_of(
-            mode, limit, permits, candidate, label, ttl, wait, max_hold, min_hold, stall_grace
-        )
+        shape, latest = self._shape, _latest[0]
+        # By identity, since True equals 1 and is no ttl. All of these are immutable.
+        if not (
+            shape is latest[0] and label is latest[1] and ttl is latest[2] and wait is latest[3]
+            and max_hold is latest[4] and min_hold is latest[5] and stall_grace is latest[6]
+        ):  # fmt: skip
+            options = (label, ttl, wait, max_hold, min_hold, stall_grace)
+            _latest[0] = latest = (shape, *options, terms_of(*shape, *options))
+        request.terms = terms = latest[7]
         request.reentrant = reentrant is not False and flag("reentrant", reentrant)
         request.cancel_on_loss = cancel_on_loss is True or flag("cancel_on_loss", cancel_on_loss)
         if terms.ttl > backend.longest_ttl:
@@ -88,9 +95,13 @@ class Primitive:
     async def __aenter__(self) -> Lease:
         # The frame is not kept across the wait: with ours, it would make a reference cycle.
         paired = claim_exit(self, _getframe(1))
-        request, task = self._request, current_task()
+        request, task = self._request, asyncio.current_task() or current_task()
         if task not in blocks_of and not blocks_in:
-            state = await obtain(request, request.terms, task.get_name())
+            if telemetry.observer is None:  # `obtain`, without the cost of another coroutine
+                hold = await request.take(request.terms, task.get_name())
+                state = LeaseState(request, hold, None)
+            else:
+                state = await obtain(request, request.terms, task.get_name())
             lease = Lease(state)
         elif request.reentrant and (outer := nesting.covering(request, self._own_blocks(task))):
             state, lease = outer.state, cast(Lease, outer.lease)
