@@ -104,7 +104,7 @@ class Lease(BaseLease):
             if not state.bodies and state.given_up is None:
                 await state.release()
             raise state.error()
-        task = current_task()
+        task, state.is_away = current_task(), not at_home
         block = Block(state, self, self, task, caller, paired, state.request.cancel_on_loss)
         if not at_home:
             block.poll_for_loss()

@@ -41,7 +41,7 @@ class LeaseState:
     """
 
     __slots__ = (
-        "_ended", "_expired", "_handle", "noticed", "bodies", "given_up", "hold",
+        "_ended", "_expired", "_handle", "noticed", "bodies", "given_up", "hold", "is_away",
         "listeners", "release_called", "request", "trace",
     )  # fmt: skip
 
@@ -54,14 +54,15 @@ class LeaseState:
         self.bodies: list[Body] = []
         self.given_up: Loss | None = None  # how the program itself ended the lease
         self.listeners: tuple[Callable[[LockLost], object], ...] = ()  # the threads' `on_lost`
-        self.release_called = self._expired = self.noticed = False
+        self.release_called = self.is_away = self._expired = self.noticed = False
         self._ended: asyncio.Event | None = None
         self._handle: weakref.ref[object] | None = None
         hold.owner = self
 
     @property
     def guarded(self) -> bool:
-        return bool(self.bodies)
+        # One on another event loop does not end with the hold's, and must not be released then.
+        return bool(self.bodies) and not self.is_away
 
     @property
     def referenced(self) -> bool:
