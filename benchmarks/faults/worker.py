@@ -23,7 +23,8 @@ import asynclock
 from . import control
 from .history import LONG_TTL, MIN_HOLD, TTL, Journal
 
-PERMITS = 2
+# A semaphore's (limit, permits): limits differ, as while a change rolls out.
+SHARES = [(2, 1), (3, 1), (3, 2), (4, 1), (4, 3)]
 LONG = "long"
 # The mutexes share names, so that each kind is also checked against the others.
 WORKLOADS = {
@@ -137,8 +138,9 @@ class Worker:
                 facts["min_hold"] = MIN_HOLD
                 lock = asynclock.Lock(self.store, *names, ttl=TTL, wait=0, min_hold=MIN_HOLD)
             case "semaphore":
-                facts.update(mode="permit", limit=PERMITS)
-                lock = asynclock.Semaphore(self.store, *names, PERMITS, **options)
+                limit, permits = self.random.choice(SHARES)
+                facts.update(mode="permit", limit=limit, permits=permits)
+                lock = asynclock.Semaphore(self.store, *names, limit, permits=permits, **options)
             case "rwlock":
                 facts["mode"] = self.random.choice(["read", "exclusive"])
                 both = asynclock.RWLock(self.store, *names, **options)
