@@ -23,7 +23,8 @@ def calls(admin, command="evalsha"):
 def expires_at(admin, key):
     """The key's expiry in the server's milliseconds, exactly, or PTTL's -1 or -2."""
     while True:
-        before, life, after = admin.pipeline().time().pttl(key).time().execute()
+        pipeline = admin.pipeline(transaction=False)  # a full server refuses MULTI
+        before, life, after = pipeline.time().pttl(key).time().execute()
         first, last = (seconds * 1000 + micros // 1000 for seconds, micros in (before, after))
         if first == last:
             return life if life < 0 else first + life
