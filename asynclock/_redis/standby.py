@@ -119,7 +119,7 @@ class _Cover:
         needs_all = is_overdue and (
             now - session.heartbeat.last > _STAND_IN_FOR_ALL_AFTER
             or not session.router.links()
-            or any(link.peer_has_closed() for link in session.router.links())
+            or any(link.needs_attention(now) for link in session.router.links())
         )
         for claim in claims:
             if claim.standby_release or (is_closed and not is_kept(claim)):

@@ -106,9 +106,14 @@ class Link:
     def mark_key(self) -> bytes | None:
         return self._opened.location.mark_key
 
-    def peer_has_closed(self) -> bool:
-        """Safe from any thread."""
-        return not self.ready or self.wire.stream.peer_has_closed()
+    def needs_attention(self, now: float) -> bool:
+        """Whether leases are at risk if its event loop stands still. Safe from any thread."""
+        return not self.ready or self.wire.stream.peer_has_closed() or self._watches_address(now)
+
+    def _watches_address(self, now: float) -> bool:
+        is_told = self._opened.location.knows_all_replicas
+        is_fixed = self._primary.knowledge.settings.replicas is not None
+        return now < self.gate.forgetful_until and not (is_told or is_fixed)
 
     # Requests
 
@@ -296,8 +301,8 @@ class Link:
             # Waiters send little, yet must not stay behind on a primary that has been deposed.
             if self.replication.has_replicas or now >= self._looked_at + timing.IDLE_AFTER:
                 self._look()
-            if self.replication.is_short:
-                self.confirmation.ask_unless_asked_within(timing.LOOK_EVERY - timing.ALARM_GRID)
+        if self.ready and ((in_use and self.replication.is_short) or self._watches_address(now)):
+            self.confirmation.ask_unless_asked_within(timing.LOOK_EVERY - timing.ALARM_GRID)
         self._set_timer(delay)
 
     # Closing

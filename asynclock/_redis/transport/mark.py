@@ -120,6 +120,8 @@ def _first_mark(stored: Mark | None, remembered: Mark | None, seen: Sighting) ->
         # which itself lost data, nor one that no store could count.
         if stored is None or stored.history != facts.forked_from or facts.replicas is None:
             doubted = now
+        elif remembered and remembered.run_id != stored.run_id and remembered.met > stored.met:
+            doubted = now  # this replica never heard of the last primary that we knew
     elif stored is None and remembered is not None and started < remembered.written:
         doubted = now  # the address now leads to a server that has nothing to do with the last
 

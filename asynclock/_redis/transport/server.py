@@ -32,6 +32,8 @@ class Gate:
     restarted: float = -inf
     doubted: float = -inf
     promoted: float = -inf
+    # Until then it may have replicas that it has forgotten, so its address must be watched.
+    forgetful_until: float = -inf
 
     def opens_at(self, terms: Terms) -> float:
         if self.refusal is not None:
@@ -75,12 +77,18 @@ class Server:
 
         settings = self.settings
         grace, waits = settings.restart_grace, settings.restart_grace != 0
+        # A server that has lost its data has lost the news of its own promotion too.
+        forgot = waits and not is_local and mark.restarted == mark.started
+        promoted = mark.promoted
+        if forgot and mark.replicas and mark.met - mark.started < timing.REPLICA_MEMORY:
+            promoted = mark.met
         return Gate(
             refusal=self._refusal(facts),
             grace_ends=ours(mark.started) + grace if grace and not mark.whole else -inf,
             restarted=ours(mark.restarted) if waits and (mark.witnessed or not is_local) else -inf,
             doubted=ours(mark.doubted) if waits and not is_local else -inf,
-            promoted=ours(mark.promoted) if settings.replicas != 0 else -inf,
+            promoted=ours(promoted) if settings.replicas != 0 else -inf,
+            forgetful_until=ours(mark.started) + timing.REPLICA_MEMORY if forgot else -inf,
         )
 
     def _refusal(self, facts: Facts) -> Refused | None:
