@@ -15,14 +15,15 @@ from redis.connection import parse_url
 from rich.console import Console
 from typer import BadParameter, Option
 
-from benchmarks import compare, tables, targets
+from benchmarks import compare, rows, tables
 from benchmarks.contenders import CONTENDERS, ON_REDIS
 from benchmarks.contention import Workload
+from benchmarks.session import FULL_SIZE
 from benchmarks.workers import Failed
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
-Row = StrEnum("Row", list(targets.ROWS))
+Row = StrEnum("Row", [*rows.TABLES, *rows.ROWS])
 Section = StrEnum("Section", compare.SECTIONS)
 Contender = StrEnum("Contender", list(CONTENDERS))
 
@@ -46,27 +47,35 @@ Rounds = Annotated[int, Option(min=1, help="Runs of each contender; the median c
 AsJson = Annotated[bool, Option("--json", help="Print JSON, with every round, and no tables.")]
 Markdown = Annotated[bool, Option("--markdown", help="Print the tables as Markdown.")]
 Plots = Annotated[Path | None, Option(file_okay=False, help="Write PNG plots to this directory.")]
+Verdicts = Annotated[bool, Option("--verdicts", help="Add each target, and whether it is met.")]
 OWN = {"rich_help_panel": "One workload of your own, in place of the published ones"}
 
 
 @app.callback(invoke_without_command=True)
-def check_targets(
+def measure_rows(
     context: typer.Context,
-    only: Annotated[list[Row] | None, Option(help="Run this row; may be repeated.")] = None,
-    rounds: Rounds = 5,
+    only: Annotated[
+        list[Row] | None, Option(help="Run this row or table; may be repeated.")
+    ] = None,
+    rounds: Rounds = 3,
     scale: Annotated[
         float, Option(min=0.01, callback=finite, help="Multiply the length of every run.")
     ] = 1,
-    many: Annotated[int, Option(min=1, help="How many held locks, and waiters.")] = 10_000,
+    many: Annotated[
+        int, Option(min=1, help="How many held locks and waiters. The load rows scale with it.")
+    ] = FULL_SIZE,
     as_json: AsJson = False,
     markdown: Markdown = False,
+    verdicts: Verdicts = False,
+    plots: Plots = None,
 ):
-    """Measure asynclock against its speed targets, on a redis-server started for the purpose.
+    """Measure asynclock's speed and its behaviour under load, on servers started for the purpose.
 
-    The exit status is 1 if a run failed or broke exclusion. A missed target is only reported.
+    The exit status is 1 if a run failed or broke exclusion.
     """
     if context.invoked_subcommand is None:
-        finish(targets.run(chosen(only, Row), rounds, scale, many, track), as_json, markdown)
+        results = rows.run(chosen(only, rows.TABLES), rounds, scale, many, track)
+        finish(results, as_json, markdown, plots, verdicts)
     elif any(context.get_parameter_source(name).name != "DEFAULT" for name in context.params):
         raise BadParameter(f"put options after `{context.invoked_subcommand}`, not before it")
 
@@ -88,7 +97,7 @@ def compare_locks(
     rounds: Rounds = 3,
     seconds: Annotated[
         float, Option(min=0.05, callback=finite, help="Length of a run; doubled for 1,000 tasks.")
-    ] = 1.5,
+    ] = 1,
     processes: Annotated[int | None, Option(min=1, help="By default 4.", **OWN)] = None,
     tasks: Annotated[
         int | None, Option(min=1, help="In each process; by default 16.", **OWN)
@@ -120,7 +129,12 @@ def compare_locks(
 
 
 @app.command()
-def report(file: typer.FileText, markdown: Markdown = False, plots: Plots = None):
+def report(
+    file: typer.FileText,
+    markdown: Markdown = False,
+    verdicts: Verdicts = False,
+    plots: Plots = None,
+):
     """Show results that were saved with --json."""
     try:
         results = json.load(file)
@@ -128,9 +142,7 @@ def report(file: typer.FileText, markdown: Markdown = False, plots: Plots = None
         raise BadParameter(f"not JSON: {error}") from None
     if not isinstance(results, dict) or not results.keys() & {"rows", "scenarios"}:
         raise BadParameter("not the output of --json")
-    if plots and "scenarios" not in results:
-        raise BadParameter("only the results of `compare` have plots")
-    finish(results, False, markdown, plots)
+    finish(results, False, markdown, plots, verdicts)
 
 
 def chosen(given, default):
@@ -150,11 +162,11 @@ def track(steps):
     )
 
 
-def finish(results, as_json, markdown, plots=None):
+def finish(results, as_json, markdown, plots=None, verdicts=False):
     if as_json:
         print(json.dumps(results, indent=1))
     else:
-        tables.show(results, markdown)
+        tables.show(results, markdown, verdicts)
     if plots:
         from benchmarks.plots import draw  # matplotlib is slow to load
 

@@ -1,11 +1,10 @@
 """The comparison: every contender on every scenario, in turn, round after round."""
 
-import itertools
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from urllib.parse import urlsplit
 
-from benchmarks import contention, probes, relay, services
+from benchmarks import contention, node, probes, relay, services
 from benchmarks.contenders import CONTENDERS, ON_REDIS
 from benchmarks.contention import Workload, medians
 from benchmarks.rig.servers import HOST
@@ -66,10 +65,20 @@ def run(scenarios, names, rounds, url, track):
     with ExitStack() as stack:
         setup = stack.enter_context(services.redis(url))
         machine = services.describe(setup.address)
+        if node.NAME in names:
+            setup = replace(setup, node_script=stack.enter_context(node.installed()))
+            machine["packages"] |= node.versions()
         # Started once, so that the JVM warms up.
         zookeeper = stack.enter_context(services.zookeeper()) if "zookeeper" in names else None
         trips = {each: _round_trip(setup, each.delay) for each in scenarios if each.delay}
-        for scenario, _, name in track(list(itertools.product(scenarios, range(rounds), names))):
+        turns = [
+            (scenario, name)
+            for scenario in scenarios
+            # A takeover is the length of a lease, whatever else the machine does.
+            for _ in range(rounds if scenario.workload else 1)
+            for name in names
+        ]
+        for scenario, name in track(turns):
             if name in errors[scenario]:
                 continue
             try:
@@ -100,7 +109,7 @@ def run(scenarios, names, rounds, url, track):
 
 
 def _measure(name, scenario, setup, address):
-    theirs = replace(setup, address=address)
+    theirs = replace(setup, address=address, relayed=bool(scenario.delay))
     if scenario.workload is None:
         return probes.takeover(CONTENDERS[name], replace(theirs, ttl=TAKEOVER_TTL))
     redis_url = setup.address if name in ON_REDIS else None

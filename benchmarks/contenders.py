@@ -1,7 +1,8 @@
 """The locks that are measured, each set up as its own documentation recommends.
 
 A contender is called once in each worker process, inside its event loop, and returns a function
-from a name to an async context manager. Nothing is closed: a worker ends by being killed.
+from a name to a context manager, which is async unless the contender is one for threads. Nothing
+is closed: a worker ends by being killed.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
+import redis
 from pottery import AIORedlock
 from redis.asyncio import Redis
 from redis.exceptions import WatchError
@@ -18,6 +20,8 @@ from redis_fifo_lock import FifoLock
 from redis_lock.asyncio import RedisLock
 
 import asynclock
+from asynclock import sync
+from benchmarks import node
 
 OURS = "asynclock"
 
@@ -36,6 +40,8 @@ class Setup:
     tasks: int = 1
     limit: int = 1
     ttl: int = 10
+    relayed: bool = False  # a new server behind a relay, which looks remote and just restarted
+    node_script: str | None = None
 
     def client(self):
         # A waiter of redis-lock-py needs two connections, and no other contender needs more.
@@ -44,7 +50,9 @@ class Setup:
     def store(self):
         """A bare client, as most users pass; on a borrowed server, a store with its own keys."""
         if self.borrowed:
-            return asynclock.Store(self.client(), prefix=self.prefix, allow_eviction=True)
+            return asynclock.Store(self.client(), prefix=self.prefix)
+        if self.relayed:
+            return asynclock.Store(self.client(), restart_grace=0)
         return self.client()
 
 
@@ -58,19 +66,33 @@ def graceful_lock(setup):
     return lambda name: asynclock.Lock(store, name, ttl=setup.ttl, stall_grace=30)
 
 
-def traced_lock(setup):
-    """Every span and metric is recorded by the OpenTelemetry SDK; none is exported."""
+def traced_lock(setup, spans=True, sample=1):
+    """The OpenTelemetry SDK records spans and metrics, and exports none."""
     from opentelemetry import metrics, trace
     from opentelemetry.sdk.metrics import MeterProvider
     from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace import TracerProvider, sampling
 
     from asynclock import otel
 
-    trace.set_tracer_provider(TracerProvider())
+    trace.set_tracer_provider(TracerProvider(sampling.ALWAYS_ON if spans else sampling.ALWAYS_OFF))
     metrics.set_meter_provider(MeterProvider([InMemoryMetricReader()]))
-    otel.instrument()
+    otel.instrument(sample=sample)
     return lock(setup)
+
+
+metered_lock = functools.partial(traced_lock, spans=False)
+sampled_lock = functools.partial(traced_lock, sample=0.01)
+
+
+def sync_lock(setup):
+    client = redis.Redis.from_url(setup.address)
+    return lambda name: sync.Lock(client, name, ttl=setup.ttl)
+
+
+def sync_redis_py(setup):
+    client = redis.Redis.from_url(setup.address)
+    return lambda name: client.lock(name, timeout=setup.ttl)
 
 
 def semaphore(setup):
@@ -209,5 +231,6 @@ ON_REDIS = {
     "redis-fifo-lock": redis_fifo_lock,
     "set-nx": set_nx,
     "watch-multi": watch_multi,
+    node.NAME: node.redis_semaphore,
 }
 CONTENDERS = ON_REDIS | {"etcd": etcd, "zookeeper": zookeeper}

@@ -1,4 +1,4 @@
-"""The comparison as pictures."""
+"""The comparison and the flash sale as pictures."""
 
 import math
 
@@ -9,7 +9,7 @@ from benchmarks.contenders import CONTENDERS, OURS
 from benchmarks.tables import COLUMNS
 
 COLOURS = {name: f"C{position}" for position, name in enumerate(CONTENDERS)}
-MARKERS = dict(zip(CONTENDERS, "osv^D<>PX", strict=True))
+MARKERS = dict(zip(CONTENDERS, "osv^D<>*PX", strict=True))
 CEILING = {"color": "black", "linestyle": ":", "label": "length of the run, which caps a wait"}
 PANELS = {
     "throughput": "Acquisitions a second (higher is better)",
@@ -23,12 +23,34 @@ PANELS = {
 def draw(results, directory):
     """Write one PNG for each section of the results."""
     directory.mkdir(parents=True, exist_ok=True)
+    for row in results.get("rows", []):
+        if points := row.get("runs", {}).get("sale"):
+            _sale(row["workload"], points).savefig(directory / "load.png", dpi=100)
     sections = {}
-    for scenario in results["scenarios"]:
+    for scenario in results.get("scenarios", []):
         sections.setdefault(scenario["section"], []).append(scenario)
     for section, scenarios in sections.items():
         figure = _lines(scenarios) if section == "sweep" else _bars(*scenarios)
         figure.savefig(directory / f"{section}.png", dpi=100)
+
+
+def _sale(title, points):
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    offered, served = ([point[key] for point in points] for key in ("offered", "served"))
+    top = 1.25 * max(served)
+    every = [offered[0] * (top / offered[0]) ** (step / 50) for step in range(51)]
+    axes.plot(every, every, color="black", linestyle=":", label="every arrival served")
+    axes.plot(offered, served, label=OURS, color=COLOURS[OURS], marker=MARKERS[OURS], linewidth=3)
+    for place in zip(offered, served, strict=True):
+        axes.annotate(f"{place[1]:.0f}", place, (4, -16), textcoords="offset points")
+    axes.set(title=title.replace("`", ""), xscale="log", ylim=(0, top))
+    axes.set(xlabel="Arrivals a second", ylabel="Buyers served a second")
+    axes.set_xticks(offered, [f"{each:,}" for each in offered])
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")
+    return figure
 
 
 def _lines(scenarios):

@@ -51,6 +51,13 @@ def held(setup, count, seconds, busy=False):
         return worker.receive(seconds)
 
 
+async def in_batches(step, count):
+    results = []
+    for first in range(0, count, BATCH):
+        results += await asyncio.gather(*map(step, range(first, min(first + BATCH, count))))
+    return results
+
+
 async def _compute(until):
     while (now := time.monotonic()) < until:
         while time.monotonic() < now + 0.001:
@@ -62,19 +69,13 @@ async def _hold(pipe, setup, count, seconds, busy):
     store = setup.store()
     stem = f"{setup.prefix}{uuid.uuid4().hex[:6]}:"
 
-    async def in_batches(step):
-        results = []
-        for first in range(0, count, BATCH):
-            results += await asyncio.gather(*map(step, range(first, min(first + BATCH, count))))
-        return results
-
     async def acquire(number):
         return await asynclock.Lock(store, f"{stem}{number}", ttl=setup.ttl).acquire()
 
     await (await acquire("first")).release()
     gc.collect()
     tracemalloc.start()
-    leases = await in_batches(acquire)
+    leases = await in_batches(acquire, count)
     gc.collect()
     memory, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
@@ -96,7 +97,7 @@ async def _hold(pipe, setup, count, seconds, busy):
             return True
         return False
 
-    return {"lost": sum(await in_batches(lost)), "cpu": cpu, "bytes": memory / count}
+    return {"lost": sum(await in_batches(lost, count)), "cpu": cpu, "bytes": memory / count}
 
 
 def idle_telemetry(setup):
@@ -112,7 +113,7 @@ def idle_telemetry(setup):
 async def _count_hooks(pipe, setup):
     repeats = 1_000_000  # the timing includes its own loop, so it errs on the high side
     test = timeit.Timer(
-        "if _telemetry.observer is not None: pass", "from asynclock import _telemetry"
+        "if telemetry.observer is not None: pass", "from asynclock._core import telemetry"
     )
     seconds = test.timeit(repeats) / repeats
     store = setup.store()

@@ -15,22 +15,24 @@ from pathlib import Path
 
 from redis import Redis
 
+import asynclock
+from benchmarks import node
 from benchmarks.contenders import Setup
 from benchmarks.rig.servers import HOST, PROGRAM, Child, Server, free_port, until
 from benchmarks.workers import Failed
 
 ZOOKEEPER_JAR = Path("/usr/share/java/zookeeper.jar")
-PACKAGES = ("asynclock", "redis", "pottery", "redis-lock-py", "redis-fifo-lock", "aetcd", "kazoo")
+PACKAGES = ("redis", "pottery", "redis-lock-py", "redis-fifo-lock", "aetcd", "kazoo")
 
 
 @contextmanager
 def redis(url=None):
     """Yield a `Setup` for a new server, or for the one at `url`, and then remove our keys there."""
-    prefix = f"asynclock-bench-{uuid.uuid4().hex}:"
     if url is None:
-        with _new_redis() as server:
-            yield Setup(server.url, prefix, borrowed=False)
+        with new_redis() as server:
+            yield setup_for(server)
         return
+    prefix = _new_prefix()
     with Redis.from_url(url) as client:
         client.ping()
         try:
@@ -42,14 +44,15 @@ def redis(url=None):
                 client.unlink(*keys[first : first + 1000])
 
 
-@contextmanager
-def replicated_redis():
-    with _new_redis() as server:
-        server.add_replica()
-        yield server.url
+def setup_for(server):
+    return Setup(server.url, _new_prefix(), borrowed=False)
 
 
-def _new_redis():
+def _new_prefix():
+    return f"asynclock-bench-{uuid.uuid4().hex}:"
+
+
+def new_redis():
     if not shutil.which(PROGRAM):
         raise Failed(f"{PROGRAM} is not on PATH: install it, or run `make bench`")
     return Server()
@@ -57,6 +60,8 @@ def _new_redis():
 
 def missing(contender):
     """Why the contender cannot run on this machine, or `None`."""
+    if contender == node.NAME:
+        return node.missing()
     if contender == "etcd" and not shutil.which("etcd"):
         return "etcd is not installed (Debian: etcd-server)"
     if contender == "zookeeper" and not (ZOOKEEPER_JAR.exists() and shutil.which("java")):
@@ -134,5 +139,6 @@ def describe(url):
         "python": platform.python_version(),
         "redis-server": server,
         "round_trip": round_trip(url),
-        "packages": {name: version(name) for name in PACKAGES},
+        "packages": {"asynclock": asynclock.__version__}
+        | {name: version(name) for name in PACKAGES},
     }

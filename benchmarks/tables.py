@@ -51,9 +51,12 @@ class Printer:
         print(*lines, sep="\n", end="\n\n")
 
 
-def show(results, markdown):
+def show(results, markdown, verdicts=False):
     out = Printer(markdown)
-    (_targets if "rows" in results else _comparison)(results, out)
+    if "rows" in results:
+        _rows(results, out, verdicts)
+    else:
+        _comparison(results, out)
     machine = results["machine"]
     out.paragraph(
         f"Medians of {results['rounds']} round{'s' * (results['rounds'] > 1)} on "
@@ -73,25 +76,28 @@ def failures(results):
     ]
 
 
-def _targets(results, out):
-    lines = [
-        [
-            "" if position else row["workload"],
-            check["check"],
-            check["figures"],
-            check["result"],
-            ("stretch " if check["stretch"] else "") + (check["target"] or ""),
-            {True: "met", False: "missed", None: ""}[check["met"]],
-        ]
-        for row in results["rows"]
-        for position, check in enumerate(row.get("checks", []))
-    ]
+def _rows(results, out, verdicts):
+    columns = 6 if verdicts else 4
     headers = ["Workload", "Measure", "Figures", "Result", "Target", "Verdict"]
-    out.table("Targets", headers, lines, text_columns=3)
+    for table in dict.fromkeys(row["table"] for row in results["rows"]):
+        lines = [
+            [
+                "" if position else row["workload"],
+                line["measure"],
+                line["figures"],
+                line["result"],
+                line["target"] or "",
+                {True: "met", False: "missed", None: ""}[line["met"]],
+            ][:columns]
+            for row in results["rows"]
+            if row["table"] == table
+            for position, line in enumerate(row.get("lines", []))
+        ]
+        out.table(table.capitalize(), headers[:columns], lines, text_columns=3)
     if results["scale"] != 1:
         out.paragraph(
             f"Every run took {results['scale']:g} times its usual length. "
-            "The verdicts on worst wait and on held locks need the full length."
+            "Worst waits, lost leases and the flash sale need the full length."
         )
 
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import compare, contenders, contention, probes, services, tables, targets
+from benchmarks import compare, contenders, contention, lines, node, probes, rows, services, tables
 from benchmarks.contention import Tally, Workload
+from benchmarks.load import crowds, gauges
 from benchmarks.rig.servers import Server
 from benchmarks.workers import Failed
 
@@ -47,6 +48,7 @@ def writers_ignore_readers(setup):
     ("broken", "workload"),
     [
         (no_lock, Workload(tasks=2, hold=0, seconds=0.05)),
+        (no_lock, Workload(tasks=2, hold=0.01, seconds=0.1, threads=True)),
         (lock_of_one_process, Workload(processes=2, hold=0.01, seconds=0.5)),
         (one_permit_too_many, Workload(tasks=8, hold=0, limit=3, seconds=0.05)),
         (writers_ignore_readers, Workload(tasks=8, hold=0, limit=8, reads=0.5, seconds=0.05)),
@@ -77,16 +79,50 @@ def test_figures_count_a_starved_task():
 
 def test_a_target_is_met_or_missed_by_its_figures():
     slow, fast = {"throughput": 10}, {"throughput": 30}
-    assert targets.faster("peer", fast, slow, 3)["met"] is True
-    assert targets.faster("peer", fast, slow, 3.1)["met"] is False
+    assert lines.faster("peer", fast, slow, 3)["met"] is True
+    assert lines.faster("peer", fast, slow, 3.1)["met"] is False
 
 
-def test_every_target_is_measured(tmp_path):
-    saved = tmp_path / "targets.json"
-    saved.write_text(benchmark("--rounds=1", "--scale=0.04", "--many=100", "--json").stdout)
-    rows = json.loads(saved.read_text())["rows"]
-    assert [row["row"] for row in rows if row["checks"]] == list(targets.ROWS)
-    assert "| 100 waiters, one name " in benchmark("report", saved, "--markdown").stdout
+def test_turns_noted_by_a_worker_are_counted_and_checked():
+    first = contention.tally_of(0, [(1, 2, 3), (9, 11, 12), (12, None, None)], 10, 20)
+    assert (first.acquisitions, first.waits, first.held) == (1, [1, 8], 1)
+    inside_too = [(10, 11.5, 13)]
+    elsewhere, intruder = (contention.tally_of(name, inside_too, 10, 20) for name in (1, 0))
+    assert contention.summarise([first, elsewhere], Workload(seconds=10))["throughput"] == 0.2
+    with pytest.raises(Failed, match="exclusion was broken"):
+        contention.summarise([first, intruder], Workload(seconds=10))
+
+
+def test_a_slow_script_is_seen():
+    spin = """
+    local function now() local t = redis.call('TIME') return t[1] + t[2] / 1e6 end
+    local began = now() while now() < began + 0.02 do end
+    """
+    with Server() as server, gauges.scripts_run(server) as scripts:
+        server.admin.eval(spin, 0, b"\xff")
+    assert scripts.calls == len(scripts.slow) == 1
+    assert scripts.slow[0] >= 0.019
+
+
+def test_leases_that_bystanders_lose_are_counted():
+    with Server() as server, crowds.bystanders(services.setup_for(server)) as bystanders:
+        assert server.admin.delete("asynclock:bystander3", "asynclock:bystander7") == 2
+        bystanders.send("count")
+        assert bystanders.receive() == 2
+
+
+@pytest.mark.parametrize("table", rows.TABLES)
+def test_every_row_is_measured(table, tmp_path):
+    saved = tmp_path / "rows.json"
+    options = ["--only", table, "--rounds=1", "--scale=0.04", "--many=20", "--json"]
+    saved.write_text(benchmark(*options).stdout)
+    measured = json.loads(saved.read_text())["rows"]
+    assert [row["row"] for row in measured if row["lines"]] == list(rows.TABLES[table])
+    report = benchmark("report", saved, "--markdown", "--plots", tmp_path).stdout
+    assert all(f"| {row['workload']} " in report for row in measured)
+    assert "Verdict" not in report
+    assert "Verdict" in benchmark("report", saved, "--verdicts").stdout
+    assert (tmp_path / "load.png").exists() == (table == "load")
 
 
 def test_a_borrowed_server_keeps_its_data_and_its_password(tmp_path):
@@ -100,10 +136,17 @@ def test_a_borrowed_server_keeps_its_data_and_its_password(tmp_path):
         refused = benchmark("compare", "--url", url.replace("s3cret", "s3cret2"), status=1)
         malformed = benchmark("compare", "--url", url.replace("s3cret@", "s3cret/@"), status=2)
     (scenario,) = json.loads(done.stdout)["scenarios"]
-    assert list(scenario["figures"]) == list(contenders.ON_REDIS)
+    assert list(scenario["figures"]) == [
+        name for name in contenders.ON_REDIS if not services.missing(name)
+    ]
     assert (tmp_path / "custom.png").read_bytes().startswith(b"\x89PNG")
     assert refused.stderr.startswith("Error: ")
     assert not any("s3cret" in each.stdout + each.stderr for each in (done, refused, malformed))
+
+
+def test_node_is_skipped_where_there_is_none(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "Node is not installed" in services.missing(node.NAME)
 
 
 def test_delay_and_takeover_run_and_an_absent_server_is_skipped(monkeypatch, tmp_path, capsys):
