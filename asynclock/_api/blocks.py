@@ -1,12 +1,15 @@
 """The `async with` blocks that are open, and whose code a loss must stop.
 
-| The block is in                    | A loss stops                   | With no exit, it ends when |
-|------------------------------------|--------------------------------|----------------------------|
-| a coroutine                        | its task                       | (it always exits)          |
-| an exit stack or a context manager | the task that entered it       | its exit is collected      |
-| a generator that is being read     | whichever task runs that, else | its exit is collected      |
-|                                    | the one that entered it        |                            |
-| a wrapper that calls by hand       | the same, by where it is       | its task ends              |
+| The block is in                    | A loss stops                                          |
+|------------------------------------|-------------------------------------------------------|
+| a coroutine                        | its task                                              |
+| an exit stack or a context manager | the task that entered it                              |
+| a generator that is read for items | the task that is running it. If it stands at a yield, |
+|                                    | the task that entered it, and whichever resumes it    |
+
+A block that will never exit is ended as a loss: when its exit is collected, when the task that
+entered it fails or is cancelled, and when that task returns unless an exit stack or a generator
+can have been passed on.
 """
 
 import asyncio
@@ -27,7 +30,7 @@ from .._core.telemetry import Trace
 from . import task_inspection
 from .cancellation import Guard, guard_of, guards
 from .exits import Exit
-from .generator_traps import clear_trap, set_trap
+from .generator_traps import clear_trap, close_if_costly, is_at_yield, set_trap
 from .lease_state import LeaseState
 from .task_inspection import Task
 
@@ -210,8 +213,21 @@ class Block:
         # A task that returns may have passed its exit stack on. One that fails has not, and its
         # traceback keeps the stack from being collected.
         failed = task.cancelled() or getattr(task, "_exception", None) is not None
-        if self.generator is None and (failed or not self._paired):
+        if failed and self.stream is not None:
+            # By then a generator that went with the task is being closed.
+            task.get_loop().call_later(timing.POLL, self._reader_failed, context=Context())
+        elif failed or (self.generator is None and not self._paired):
             self.abandon()
+
+    def _reader_failed(self) -> None:
+        """As when a web client vanishes. The block stays open, so that a later read raises."""
+        state, stream = self.state, self.stream
+        if stream is None or not is_at_yield(stream) or state.given_up:
+            return
+        if all(isinstance(body, Block) and body.stream is stream for body in state.bodies):
+            state.lose(_TASK_ENDED)
+            self._let_go()
+            close_if_costly(stream)
 
     def abandon(self) -> None:
         """End a block that will never exit."""

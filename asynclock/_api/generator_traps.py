@@ -6,14 +6,19 @@ the end of the stream. Only the interpreter's hooks for debuggers see it resume.
 from a loss until the generator leaves its block, and never otherwise.
 """
 
+import asyncio
+import gc
 import sys
 import threading
 import weakref
 from collections.abc import Callable
+from contextvars import Context
 from opcode import opmap
 from sys import _getframe
-from types import CodeType, FrameType
+from types import AsyncGeneratorType, CodeType, FrameType
 from typing import Any
+
+from .._core import timing
 
 _AFTER_YIELD = 1  # in the two low bits of RESUME's argument
 
@@ -35,13 +40,20 @@ def clear_trap(frame: FrameType, key: object) -> None:
             _unwatch(frame.f_code)
 
 
+def is_at_yield(frame: FrameType) -> bool:
+    # A suspended frame is at its yield, or from Python 3.13 at the instruction after it.
+    return any(_resumes_from_yield(frame, frame.f_lasti + step) for step in (0, 2))
+
+
+def _resumes_from_yield(frame: FrameType, offset: int) -> bool:
+    operation, argument = frame.f_code.co_code[offset : offset + 2].ljust(2, b"\0")
+    return operation == opmap["RESUME"] and argument & 3 == _AFTER_YIELD
+
+
 def _error_for(frame: FrameType, offset: int) -> BaseException | None:
     """None also where it resumes from an `await`, or because an exception is thrown into it."""
-    if errors := tuple(_traps.get(frame, {}).values()):
-        operation, argument = frame.f_code.co_code[offset : offset + 2]
-        if operation == opmap["RESUME"] and argument & 3 == _AFTER_YIELD:
-            return errors[0]()
-    return None
+    errors = tuple(_traps.get(frame, {}).values())
+    return errors[0]() if errors and _resumes_from_yield(frame, offset) else None
 
 
 if sys.version_info >= (3, 12):
@@ -72,7 +84,25 @@ if sys.version_info >= (3, 12):
             if not _traps:
                 _monitoring.free_tool_id(tool)
 
+    def close_if_costly(frame: FrameType) -> None:
+        """Monitoring costs other code nothing, so a trap may wait for the garbage collector."""
+
 else:
+    _abandoned: dict[asyncio.AbstractEventLoop, list[FrameType]] = {}
+
+    def close_if_costly(frame: FrameType) -> None:
+        """Tracing slows the whole thread, so a generator that has no reader is closed soon."""
+        loop = asyncio.get_running_loop()
+        if loop not in _abandoned:
+            loop.call_later(timing.CLEANUP_TIME, _close_abandoned, loop, context=Context())
+        _abandoned.setdefault(loop, []).append(frame)
+
+    def _close_abandoned(loop: asyncio.AbstractEventLoop) -> None:
+        frames = [each for each in _abandoned.pop(loop) if each in _traps and is_at_yield(each)]
+        close = sys.get_asyncgen_hooks().finalizer  # the event loop's, for one that is collected
+        for owner in gc.get_referrers(*frames) if frames else ():
+            if close and isinstance(owner, AsyncGeneratorType) and owner.ag_frame in frames:
+                close(owner)
 
     class _Tracer:
         """The thread's trace function, in front of the one that it had."""

@@ -37,7 +37,7 @@ class LeaseState:
 
     - Once `remaining` has been 0 it stays 0, and the hold is renewed no more.
     - Nothing but the bodies themselves lets go of the hold while there are any. An end from
-      outside is a loss, and the last body to exit lets go.
+      outside is a loss, and the last body to exit, or to be abandoned, lets go.
     """
 
     __slots__ = (

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from . import timing
-from .os_threads import RLock, start_thread
+from .os_threads import RLock, new_selector, start_thread
 
 T = TypeVar("T")
 
@@ -58,7 +58,7 @@ class Background:
             self._loop.call_soon_threadsafe(self._begin, job, context, context=Context())
 
     def start_loop(self) -> asyncio.AbstractEventLoop:
-        loop = _Loop()
+        loop = _Loop(new_selector())
         loop.call_soon(self._linger, context=Context())  # in case the first job is never posted
         start_thread(partial(_serve, loop), "asynclock")
         return loop

@@ -5,6 +5,7 @@ would take it for the running loop of them all.
 """
 
 import _thread
+import selectors
 import sys
 import threading
 from collections.abc import Callable
@@ -26,6 +27,16 @@ def start_thread(function: Callable[[], object], name: str) -> None:
         monkey.get_original("_thread", "start_new_thread")(function, ())
     else:
         threading.Thread(target=function, name=name, daemon=True).start()
+
+
+def new_selector() -> selectors.BaseSelector:
+    """gevent's own is not safe outside its main thread."""
+    if monkey := _gevent_patches():
+        poll = monkey.get_original("select", "poll")
+        members = {"_selector_cls": staticmethod(poll)}
+        selector: selectors.BaseSelector = type("Selector", (selectors.PollSelector,), members)()
+        return selector
+    return selectors.DefaultSelector()
 
 
 class Wakeup:
