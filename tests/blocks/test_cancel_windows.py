@@ -144,3 +144,15 @@ async def test_a_failing_task_group_releases_what_its_other_tasks_hold_and_await
             await queued(lock(), 2)
             raise KeyError
     await eventually(lambda: not leftovers())
+
+
+async def test_a_cancelled_anyio_scope_is_left_only_once_the_release_has_landed(
+    proxy, remote, leftovers
+):
+    with anyio.CancelScope() as scope:
+        async with remote():
+            proxy.hold_requests()
+            asyncio.get_running_loop().call_later(0.02, proxy.release)
+            scope.cancel()
+            await interrupted()
+    assert not leftovers()

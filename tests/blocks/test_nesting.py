@@ -8,7 +8,6 @@ import pytest
 
 from asynclock import Lock, LockLost, LockTimeout, Store
 from tests.support.actors import LONG, cycle, interrupted, soon
-from tests.support.observing import warned
 from tests.support.waiting import eventually
 
 
@@ -137,16 +136,6 @@ async def test_a_dropped_generator_releases(lock, leftovers):
     async for _ in stream(lock()):
         break
     await eventually(lambda: not leftovers())
-
-
-async def test_a_generator_left_behind_by_its_task_releases_before_it_is_collected(
-    lock, leftovers, caplog
-):
-    leases = stream(lock())
-    await soon(anext(leases))
-    await eventually(lambda: not leftovers())
-    assert warned(caplog, "ended without leaving")
-    await leases.aclose()
 
 
 async def test_a_block_wrapped_in_asynccontextmanager_raises_lock_lost(lock):

@@ -20,7 +20,9 @@ from asynclock import (
     MultiLock,
     RWLock,
     Semaphore,
+    Store,
     otel,
+    sync,
 )
 from tests.support.waiting import eventually, queued
 
@@ -198,7 +200,8 @@ async def test_more_names_make_no_more_series(recording, redis):
     for number in range(20):
         async with Lock(redis, f"order:{number}"):
             pass
-    assert [point.count for point in recording.points()] == [20, 20]
+    assert len(recording.points()) == 5  # two histograms and three gauges
+    assert recording.outcomes("asynclock.hold.duration") == {"released": 20}
 
 
 async def test_names_can_be_grouped_into_a_label(recording, redis):
@@ -221,3 +224,81 @@ async def test_uninstrument_finishes_what_is_under_way_and_records_no_more(recor
     async with Lock(redis, "after"):
         pass
     assert [s.attributes["asynclock.name"] for s in recording.spans("asynclock.hold")] == ["before"]
+
+
+def gauges(recording):
+    return [recording.total(f"asynclock.{each}") for each in ("held", "waiting", "oldest_hold")]
+
+
+async def test_gauges_show_holders_waiters_and_the_oldest_hold_and_return_to_zero(
+    recording, redis, name
+):
+    otel.instrument(**recording.providers)  # a second call must not leave them behind
+    semaphore, began = Semaphore(redis, name, 2), time.monotonic()
+    async with semaphore:
+        await asyncio.sleep(0.05)
+        async with semaphore:
+            waiter = asyncio.create_task(semaphore.acquire())
+            await queued(semaphore, 1)
+            held, waiting, oldest = gauges(recording)
+            assert (held, waiting) == (2, 1)
+            assert 0.05 <= oldest <= time.monotonic() - began
+            waiter.cancel()
+            await asyncio.wait([waiter])
+    assert [point.value for point in recording.points("asynclock.held")] == [0]
+    assert gauges(recording) == [0, 0, 0]
+
+
+async def test_a_lost_lease_is_not_held_though_its_block_runs_on(recording, redis, name):
+    with pytest.raises(LockLost):
+        async with Lock(redis, name, cancel_on_loss=False) as lease:
+            await Lock(redis, name).revoke()
+            await lease.wait_lost()
+            during = gauges(recording)
+    assert during == [0, 0, 0]
+
+
+async def test_leadership_is_0_for_a_candidate_and_1_for_the_leader(recording, redis, name):
+    def leadership():
+        points = recording.points("asynclock.leader")
+        return {point.attributes["asynclock.name"]: point.value for point in points}
+
+    election, other = Election(redis, name), await Lock(redis, name).acquire()
+    async with election.running(lambda lease: lease.wait_lost()):
+        await queued(election, 1)
+        assert leadership() == {name: 0}
+        await other.release()
+        await eventually(lambda: election.is_leader)
+        assert leadership() == {name: 1}
+    assert leadership() == {}
+
+
+async def test_sampling_thins_spans_and_durations_but_not_counters_or_gauges(
+    recording, redis, name
+):
+    otel.instrument(**recording.providers, sample=0.5)
+    async with Lock(redis, name):
+        for _ in range(100):
+            with pytest.raises(LockTimeout):
+                await Lock(redis, name, wait=0).acquire()
+        assert recording.total("asynclock.held") == 1
+    assert recording.total("asynclock.timeouts") == 100
+    timed = recording.outcomes("asynclock.wait.duration")
+    assert 15 < timed["timeout"] < 85
+    assert len(recording.spans("asynclock.wait")) == sum(timed.values())
+
+
+@pytest.mark.parametrize(("sample", "error"), [(10, ValueError), ("0.1", TypeError)])
+def test_a_bad_sample_is_refused(sample, error):
+    with pytest.raises(error, match="sample"):
+        otel.instrument(sample=sample)
+
+
+def test_a_threads_spans_have_the_same_parents_as_a_tasks(recording, server, name):
+    with recording.tracer.start_as_current_span("request") as request:
+        with sync.Lock(Store(server.client()), name):
+            recording.tracer.start_span("query").end()
+        assert trace.get_current_span() is request
+    (wait,), (hold,), (query,) = map(recording.spans, ["asynclock.wait", "asynclock.hold", "query"])
+    assert wait.parent == hold.parent == request.get_span_context()
+    assert query.parent == hold.context

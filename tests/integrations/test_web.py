@@ -98,6 +98,20 @@ async def test_a_busy_lock_is_409_and_a_free_one_is_served(serve, redis, name, w
     assert (free.status_code, free.text) == (200, "done")
 
 
+async def test_the_label_of_a_holder_is_in_no_response(serve, redis, name):
+    async def work():
+        try:
+            await Lock(redis, name, wait=0, label="secret waiter").acquire()
+        except LockTimeout as error:
+            assert "secret" in str(error)
+            raise
+
+    async with serve(work) as client, Lock(redis, name, label="secret holder"):
+        response = await client.get("/")
+    assert response.status_code == 409
+    assert "secret" not in response.text + str(response.headers)
+
+
 async def test_an_outage_is_503_and_its_cause_goes_only_to_the_log(
     serve, server, redis, name, caplog
 ):

@@ -8,7 +8,7 @@ import pytest
 from fastapi import FastAPI
 from redis.asyncio import Redis
 
-from asynclock import Lock, LockLost, LockTimeout, locked
+from asynclock import Lock, LockLost, LockTimeout, Store, locked
 from tests.support.actors import interrupted
 
 
@@ -123,3 +123,17 @@ async def test_a_fastapi_route_keeps_its_parameters_and_runs_under_the_lock(redi
         response = await web.post("/orders/042?express=1")
         assert response.json() == {"held": ["asynclock:order:42"], "express": True}
         assert (await web.post("/orders/forty")).status_code == 422
+
+
+async def test_the_client_may_be_a_function_that_is_called_at_each_use(server, redis):
+    @locked(lambda: stores.pop(), "job")
+    async def job():
+        return server.admin.keys("?:job")
+
+    stores = [Store(redis, prefix="b:"), Store(redis, prefix="a:")]
+    assert [await job(), await job()] == [["a:job"], ["b:job"]]
+
+
+def test_options_are_checked_before_a_late_client_exists():
+    with pytest.raises(ValueError, match="ttl"):
+        locked(pytest.fail, "job", ttl=0)

@@ -52,11 +52,27 @@ def test_a_bad_name_is_refused_when_the_lock_is_built(make, name, error, message
         *(("min_hold", value, ValueError) for value in (-1, nan, inf)),
         ("wait", "1", TypeError),
         ("timeout", 10, TypeError),
+        *((option, "false", TypeError) for option in ("reentrant", "cancel_on_loss")),
+        ("label", b"job", TypeError),
+        pytest.param("label", "é" * 129, ValueError, id="long label"),
     ],
 )
 def test_a_bad_option_is_refused_by_its_name(option, value, error):
     with pytest.raises(error, match=option):
         Lock(Redis(), "name", **{option: value})
+
+
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+def test_the_timeout_of_redis_py_is_refused_with_the_three_things_it_might_mean(make):
+    with pytest.raises(TypeError, match=r"'timeout'.*ttl.*max_hold.*wait") as caught:
+        make(Redis(), "name", timeout=10)
+    assert "Primitive" not in str(caught.value)
+
+
+def test_an_option_equal_to_a_good_one_is_still_checked():
+    Lock(Redis(), "name", ttl=1)
+    with pytest.raises(TypeError, match="ttl"):
+        Lock(Redis(), "name", ttl=True)
 
 
 def test_options_are_keyword_only():
@@ -81,7 +97,7 @@ def test_a_bad_store_option_is_refused_by_its_name(option, value, error):
 
 @pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
 def test_a_synchronous_client_is_refused(make):
-    with pytest.raises(TypeError, match="synchronous"):
+    with pytest.raises(TypeError, match=r"synchronous.*asynclock\.sync\."):
         make(synchronous.Redis(), "name")
 
 
@@ -92,7 +108,10 @@ def test_a_url_in_place_of_a_client_is_refused_without_repeating_it():
 
 
 def test_plain_with_is_refused():
-    with pytest.raises(TypeError, match="async with"), Lock(Redis(), "name"):
+    with (
+        pytest.raises(TypeError, match=r"async with.*asynclock\.sync\.Lock"),
+        Lock(Redis(), "name"),
+    ):
         pytest.fail("ran without the lock")
 
 
@@ -119,7 +138,7 @@ async def test_odd_names_work_side_by_side_and_share_no_key(redis):
         assert not waiter.entered
         await holder.release()
         await waiter.leave()
-    assert all(key.endswith(b"\0fence") for key in await redis.keys())
+    assert all(key.endswith((b"\0fence", b"\0server")) for key in await redis.keys())
 
 
 async def test_prefixes_keep_equal_names_apart(server, redis):
@@ -141,4 +160,4 @@ async def test_a_key_of_another_type_is_named_and_left_untouched(
         with pytest.raises(ValueError, match=rf"another type \({kind}\)"):
             await request()
     assert (await redis.dump(key), server.admin.ttl(key)) == (before, -1)
-    assert server.admin.keys() == [key]
+    assert server.admin.keys(f"*{name}*") == [key]

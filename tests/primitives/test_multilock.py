@@ -1,6 +1,8 @@
 """MultiLock: all names or none."""
 
 import asyncio
+import itertools
+import sys
 
 import pytest
 from redis.asyncio import Redis
@@ -33,7 +35,7 @@ async def test_duplicates_collapse(redis, taken):
 
 async def test_each_fence_lies_between_the_earlier_and_later_ones_of_its_name(server, redis):
     await cycle(Lock(redis, "a"))
-    (fence_key,) = server.admin.keys()
+    (fence_key,) = server.admin.keys("*fence")
     server.admin.incrby(fence_key, 3600 * 10**6)  # as on a shard whose clock is ahead
     before = {name: await cycle(Lock(redis, name)) for name in "ab"}
     async with MultiLock(redis, ["a", "b"]) as lease:
@@ -151,3 +153,33 @@ async def test_a_multilock_that_still_waits_frees_a_revoked_name_at_once(redis, 
         assert await first.revoke()
         await waiter.leave()
     await multi.leave()
+
+
+def test_more_than_10000_names_are_refused_without_reading_the_rest():
+    with pytest.raises(ValueError, match="at most 10,000 names"):
+        MultiLock(Redis(), map(str, itertools.count()))
+
+
+async def test_10000_names_are_held_and_its_messages_stay_short(redis, caplog):
+    lock = MultiLock(redis, map(str, range(10_000)), ttl=LONG)
+    with pytest.raises(LockLost) as caught:
+        async with lock as lease:
+            assert len(lease.fences) == 10_000
+            await Lock(redis, "9999").revoke()
+            await interrupted()
+    texts = [str(caught.value), repr(lock), repr(lease), *caplog.messages]
+    assert max(map(len, texts)) < 400
+
+
+async def test_its_work_grows_in_step_with_its_names(redis):
+    async def calls_for(size):
+        calls = itertools.count()
+        sys.setprofile(lambda *_: next(calls))
+        try:
+            await cycle(MultiLock(redis, map(str, range(size)), ttl=LONG))
+        finally:
+            sys.setprofile(None)
+        return next(calls)
+
+    await calls_for(2)
+    assert await calls_for(1000) < 12 * await calls_for(100)

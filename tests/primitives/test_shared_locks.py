@@ -76,13 +76,12 @@ async def test_a_task_may_take_several_permits_but_not_wait_for_its_own(redis, n
 KINDS = {
     "a Lock": Lock,
     "an RWLock": lambda redis, name: RWLock(redis, name).read(),
-    "limit=2": lambda redis, name: Semaphore(redis, name, 2),
-    "limit=3": lambda redis, name: Semaphore(redis, name, 3),
+    "a Semaphore": lambda redis, name: Semaphore(redis, name, 2),
 }
 
 
 @pytest.mark.parametrize(
-    ("first", "second"), [pair for pair in permutations(KINDS, 2) if "limit" in "".join(pair)]
+    ("first", "second"), [pair for pair in permutations(KINDS, 2) if "a Semaphore" in pair]
 )
 async def test_a_name_in_use_as_another_kind_is_refused_and_harms_neither(
     redis, name, key, leftovers, first, second

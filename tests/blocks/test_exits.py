@@ -1,0 +1,185 @@
+"""Each exit ends its own entry, whatever wraps it and whichever task runs it."""
+
+import asyncio
+import gc
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import pytest
+
+from asynclock import Lock, LockLost, Semaphore
+from tests.blocks.one_server import server  # noqa: F401
+from tests.support.actors import LONG, interrupted, soon
+from tests.support.observing import warned
+from tests.support.waiting import eventually
+
+
+class ByHand:
+    def __init__(self, lock):
+        self._lock = lock
+
+    async def __aenter__(self):
+        return await self._lock.__aenter__()
+
+    async def __aexit__(self, *details):
+        return await self._lock.__aexit__(*details)
+
+
+@asynccontextmanager
+async def in_a_stack(lock):
+    async with AsyncExitStack() as stack:
+        yield await stack.enter_async_context(lock)
+
+
+@asynccontextmanager
+async def in_a_manager(lock):
+    async with lock as lease:
+        yield lease
+
+
+WRAPPERS = {
+    "bare": lambda lock: lock,
+    "by hand": ByHand,
+    "stack": in_a_stack,
+    "manager": in_a_manager,
+    "two managers": lambda lock: in_a_manager(in_a_manager(lock)),
+}
+wrappers = pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+
+
+@pytest.fixture
+def shared(redis, name):
+    return Semaphore(redis, name, 5, ttl=LONG)
+
+
+async def fences(lock):
+    return [holder.fence for holder in (await lock.inspect()).holders]
+
+
+@wrappers
+@pytest.mark.parametrize("outer", WRAPPERS.values(), ids=WRAPPERS)
+async def test_closing_a_generator_ends_its_permit_and_not_the_closers(shared, wrap, outer):
+    async def stream():
+        async with wrap(shared) as lease:
+            yield lease
+
+    leases = stream()
+    theirs = await anext(leases)
+    async with outer(shared) as ours:
+        await leases.aclose()
+        assert theirs.remaining == 0
+        assert await fences(shared) == [ours.fence]
+        ours.check()
+
+
+async def test_a_generators_exit_stack_ends_its_own_permit(shared):
+    async def stream():
+        async with AsyncExitStack() as stack:
+            yield await stack.enter_async_context(shared)
+
+    async def close():
+        async with shared as ours:
+            await leases.aclose()
+            assert await fences(shared) == [ours.fence]
+
+    leases = stream()
+    await anext(leases)
+    await soon(close())
+
+
+async def test_exit_stacks_close_in_any_order_and_in_any_task(shared):
+    stacks = [AsyncExitStack() for _ in range(3)]
+    leases = [await soon(stack.enter_async_context(shared)) for stack in stacks]
+    for index in (1, 0, 2):
+        assert leases[index].remaining
+        await soon(stacks[index].aclose())
+        assert leases[index].remaining == 0
+        assert await fences(shared) == [lease.fence for lease in leases if lease.remaining]
+
+
+@wrappers
+async def test_tasks_that_share_a_lock_leave_in_the_order_that_they_came(shared, wrap):
+    async def visit(entered, leave):
+        async with wrap(shared) as lease:
+            entered.set_result(lease)
+            await leave.wait()
+            lease.check()
+
+    visits = []
+    for _ in range(3):
+        entered, leave = asyncio.Future(), asyncio.Event()
+        visits.append((asyncio.create_task(visit(entered, leave)), await entered, leave))
+    for task, lease, leave in visits:
+        leave.set()
+        await task
+        assert lease.fence not in await fences(shared)
+
+
+@wrappers
+async def test_a_loss_stops_the_body_whatever_wraps_the_block(lock, wrap):
+    with pytest.raises(LockLost):
+        async with wrap(lock()):
+            await lock().revoke()
+            await interrupted()
+    assert asyncio.current_task().cancelling() == 0
+
+
+async def test_the_only_entry_by_hand_may_be_left_by_another_task(lock, leftovers):
+    wrapper = ByHand(lock())
+    await wrapper.__aenter__()
+    await soon(wrapper.__aexit__(None, None, None))
+    assert not leftovers()
+
+
+async def test_an_exit_by_hand_that_could_be_either_of_two_ends_neither(shared):
+    leases = [await shared.__aenter__() for _ in range(2)]
+    with pytest.raises(RuntimeError, match="cannot tell which"):
+        await soon(ByHand(shared).__aexit__(None, None, None))
+    for lease in reversed(leases):
+        lease.check()
+        await shared.__aexit__(None, None, None)
+
+
+async def test_looking_for_the_exit_method_does_not_confuse_an_entry_by_hand(lock):
+    shared = lock()
+    assert hasattr(shared, "__aexit__")
+    lease = await shared.__aenter__()
+    await shared.locked()
+    lease.check()
+    await shared.__aexit__(None, None, None)
+    assert not await shared.locked()
+
+
+async def test_an_exit_stack_that_is_dropped_releases_with_a_warning(lock, leftovers, caplog):
+    await AsyncExitStack().enter_async_context(lock())
+    gc.collect()
+    await eventually(lambda: not leftovers())
+    assert len(warned(caplog, "ended without leaving")) == 1
+
+
+async def test_a_task_that_fails_with_its_exit_stack_open_releases(lock, leftovers):
+    async def fail():
+        await stack.enter_async_context(lock())
+        raise KeyError
+
+    stack = AsyncExitStack()
+    with pytest.raises(KeyError):
+        await soon(fail())
+    await eventually(lambda: not leftovers())
+    with pytest.raises(LockLost, match="ended without leaving"):
+        await stack.aclose()
+
+
+async def test_a_subclass_may_wrap_either_method(redis, name, leftovers):
+    class Entering(Lock):
+        async def __aenter__(self):
+            return await super().__aenter__()
+
+    class Leaving(Lock):
+        async def __aexit__(self, *details):
+            await super().__aexit__(*details)
+
+    for kind in (Entering, Leaving):
+        async with kind(redis, name) as lease:
+            await asyncio.sleep(0.01)
+            lease.check()
+        assert not leftovers()

@@ -1,0 +1,66 @@
+"""Election, where work must watch its own lease."""
+
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from asynclock import sync
+from benchmarks.rig.servers import until
+from tests.support.actors import LONG
+from tests.support.observing import warned
+
+
+@pytest.fixture
+def election(client, name):
+    return sync.Election(client, name, candidate="north", ttl=LONG)
+
+
+def test_a_deposed_leader_campaigns_again_and_run_returns_what_work_does(election):
+    def work(lease):
+        fences.append(lease.fence)
+        if len(fences) == 1:
+            election.revoke()
+            lease.wait_lost()
+        return election.leader()
+
+    fences = []
+    assert election.run(work) == "north"
+    assert fences[0] < fences[1]
+    assert election.leader() is None
+
+
+def test_leaving_tells_the_work_and_hands_over_only_when_it_has_returned(
+    client, name, election, leftovers, caplog
+):
+    def work(lease):
+        lease.wait_lost()
+        time.sleep(0.1)
+        overlaps.append(standby.is_leader)
+        lease.check()
+
+    overlaps, told = [], []
+    standby = sync.Election(client, name, on_lost=told.append)
+    with ExitStack() as later:
+        with election.running(work):
+            until(lambda: election.is_leader)
+            later.enter_context(standby.running(sync.Lease.wait_lost))
+            until(lambda: election.inspect().waiters)
+        assert overlaps == [False]
+        until(lambda: standby.is_leader)
+    until(lambda: told)
+    assert not leftovers()
+    assert not warned(caplog, name)
+
+
+def test_a_candidate_that_stops_leaves_the_queue(election, sync_lock):
+    with sync_lock():
+        with election.running(pytest.fail):
+            until(lambda: election.inspect().waiters)
+        assert not election.inspect().waiters
+
+
+def test_an_error_is_logged_and_it_campaigns_again(election, caplog):
+    with election.running(lambda lease: 1 / 0):
+        until(lambda: len(warned(caplog, "campaigning again")) == 2)
+    assert "in 0.2 s" in warned(caplog, "campaigning again")[1]

@@ -1,0 +1,93 @@
+"""Forks, the end of the process, and gevent."""
+
+import subprocess
+import sys
+from textwrap import dedent
+
+import pytest
+
+SET_UP = """
+import os, sys, time
+from redis import Redis
+from asynclock import LockLost, LockTimeout, sync
+redis, name = Redis.from_url(sys.argv[1]), sys.argv[2]
+"""
+PATCH = "import gevent.monkey; gevent.monkey.patch_all(ssl=False)\n"
+
+
+@pytest.fixture
+def run(server, name):
+    def run(program, set_up=SET_UP):
+        command = [sys.executable, "-W", "ignore", "-c", set_up + dedent(program), server.url, name]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=15)
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout.split()
+
+    return run
+
+
+def test_a_child_forked_inside_a_block_neither_shares_nor_releases_it(run, leftovers):
+    program = """
+    lock, child = sync.Lock(redis, name, ttl=90, reentrant=True, wait=0), False
+    try:
+        with lock as lease:
+            if child := os.fork() == 0:
+                try:
+                    with lock:
+                        print("shared")
+                except LockTimeout:
+                    print("busy")
+            else:
+                os.wait()
+                print(lock.locked(), lease.remaining > 0)
+    except LockLost as error:
+        print(error.kind)
+    """
+    assert run(program) == ["busy", "forked", "True", "True"]
+    assert not leftovers()
+
+
+def test_the_process_exits_promptly_and_releases(run, leftovers):
+    program = """
+    import threading
+    lease = sync.Lock(redis, name, ttl=90).acquire()
+    threading.Thread(target=sync.Lock(redis, name, ttl=90).acquire, daemon=True).start()
+    while not sync.Lock(redis, name).inspect().waiters:
+        pass
+    """
+    run(program)
+    assert not leftovers()
+
+
+@pytest.mark.parametrize(
+    "set_up", [PATCH + SET_UP, SET_UP + PATCH], ids=["patch first", "patch last"]
+)
+def test_greenlets_wait_without_blocking_each_other_and_share_no_lease(run, set_up):
+    program = """
+    lock, count = sync.Lock(redis, name, ttl=90, reentrant=True), 0
+
+    def add():
+        global count
+        for _ in range(10):
+            with lock, lock:
+                seen = count
+                time.sleep(0.001)
+                count = seen + 1
+
+    gevent.joinall([gevent.spawn(add) for _ in range(10)], raise_error=True)
+    print(count)
+
+    with lock:
+        waiter = gevent.spawn(add)
+        while not lock.inspect().waiters:
+            pass
+        waiter.kill()
+        print(len(lock.inspect().waiters))
+
+    with sync.Lock(redis, name, ttl=0.6) as lease:
+        until = time.monotonic() + 0.9
+        while time.monotonic() < until:  # no other greenlet runs
+            pass
+        print(lease.remaining > 0)
+    """
+    assert run(program, set_up) == ["100", "0", "True"]
