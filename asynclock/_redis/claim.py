@@ -781,11 +781,11 @@ class Claim(Hold):
 
     def _forget(self) -> None:
         self._is_parked = False
-        self._session.forget(self)
         if self.state is LEAVING:
             if not self.settled:
                 self._settle()
             self._may_be_stored = False
+        self._session.forget(self)
 
     # With no event loop to stand on
 

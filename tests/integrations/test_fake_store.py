@@ -20,6 +20,7 @@ from asynclock import (
     RWLock,
     Semaphore,
 )
+from asynclock._api.lease import state_of
 from asynclock.testing import FakeStore
 from asynclock.web import setup_starlette
 from tests.support.waiting import queued
@@ -92,7 +93,7 @@ async def test_losing_what_nobody_holds_is_an_error(store):
 async def test_an_outage_ends_holders_waiters_and_calls_and_then_is_over(store, make):
     lock, writer = make(store, ttl=HOUR), Lock(store, "a", ttl=HOUR)
     lease = await lock.acquire()
-    waiter = asyncio.create_task(writer.acquire() if lease._mode == "read" else lock.acquire())
+    waiter = asyncio.create_task(writer.acquire() if state_of(lease).request.terms.mode == "read" else lock.acquire())
     await queued(writer, 1)
     with store.unavailable():
         with pytest.raises(LockLost, match="outage"):

@@ -35,6 +35,8 @@ async def main(url, name, kind, options):
             report("awake")
     except LockLost:
         report("lost")
+    else:
+        report("left")
 
 
 if __name__ == "__main__":

@@ -105,7 +105,7 @@ async def test_a_waiter_is_not_turned_away_before_wait_is_over(lock, rival):
 
 
 async def test_a_long_wait_is_logged_once_with_the_holder(lock, rival, caplog, monkeypatch):
-    monkeypatch.setattr("asynclock._claim.LONG_WAIT", 0.5)
+    monkeypatch.setattr("asynclock._core.timing.LONG_WAIT", 0.5)
     holder = await Visitor(rival(), name="the slow job").inside()
     waiters = await line_up(lock(), lock())
     await eventually(lambda: warned(caplog, "the slow job"))

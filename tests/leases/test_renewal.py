@@ -6,8 +6,9 @@ import time
 import pytest
 
 from asynclock import LockLost, LockTimeout
-from asynclock._watchdog import round_up
-from tests.support.actors import LONG, Visitor, cycle, interrupted, soon
+from asynclock._api.lease import state_of
+from asynclock._core.timing import round_up
+from tests.support.actors import LONG, Visitor, cycle, interrupted, paused, soon
 from tests.support.observing import calls, expires_at, margin, warned
 from tests.support.waiting import eventually
 
@@ -26,7 +27,7 @@ async def test_a_hundred_renewals_never_raise_the_ttl_above_ttl(server, key, loc
     async with lock() as lease:
         for _ in range(100):
             before = calls(server.admin)
-            lease._hold.look()  # what the watchdog does each third of the ttl
+            state_of(lease).hold.look()  # what the watchdog does each third of the ttl
             await eventually(lambda before=before: calls(server.admin) > before)
             assert (LONG - 20) * 1000 < server.admin.pttl(key) <= LONG * 1000
     assert not server.admin.exists(key)
@@ -119,11 +120,12 @@ async def test_a_silent_connection_is_replaced_before_the_deadline(proxy, remote
         await eventually(lambda: time.monotonic() + lease.remaining > first_deadline + 1)
 
 
-async def test_the_first_check_after_a_blocked_loop_raises(lock):
+async def test_the_first_check_after_a_pause_raises(lock):
     await cycle(lock())
     with pytest.raises(LockLost):
         async with lock(ttl=0.5) as lease:
-            time.sleep(0.5)
+            with paused():
+                time.sleep(0.5)
             with pytest.raises(LockLost, match="not renewed in time"):
                 lease.check()
     await asyncio.sleep(0.05)
@@ -133,7 +135,8 @@ async def test_the_first_check_after_a_blocked_loop_raises(lock):
 async def test_the_bodys_value_error_comes_out_after_the_lease_ran_out(lock):
     with pytest.raises(ValueError, match="the body's own") as caught:
         async with lock(ttl=0.5):
-            time.sleep(0.5)
+            with paused():
+                time.sleep(0.5)
             raise ValueError("the body's own")
     assert "was lost" in caught.value.__notes__[0]
 

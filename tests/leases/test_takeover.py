@@ -105,13 +105,13 @@ async def test_by_default_a_stalled_holder_gets_no_grace(spawn, patient):
         assert "lost" in holder.process.stdout.read()
 
 
-async def test_a_blocked_loop_lets_nobody_in_and_still_loses_the_lease(spawn, kind, opponent):
-    holder = await spawn(kind, stall_grace=FOR_EVER)
+async def test_a_blocked_loop_lets_nobody_in_and_keeps_the_lease(spawn, kind, opponent):
+    holder = await spawn(kind)
     holder.sleep(2)
     async with opponent:
         entered = monotonic()
     assert entered > await holder.reports("awake")
-    await holder.reports("lost")
+    await holder.reports("left")
 
 
 async def test_a_holder_killed_during_its_grace_loses_the_rest_of_it(spawn, kind, opponent):

@@ -11,6 +11,7 @@ import pytest
 from redis.asyncio import Redis
 
 from asynclock import Lock, LockUnavailable, Store
+from asynclock._core import timing
 from benchmarks.rig.servers import until
 from tests.support.actors import LONG, Peer, cycle, library_tasks, soon
 from tests.support.programs import fork_workers, hold_in_background, output, program
@@ -41,7 +42,7 @@ async def test_clients_on_one_pool_share_a_store_and_borrow_no_connection(proxy)
 async def test_the_number_of_keys_is_bounded_however_many_names_are_used(server, redis):
     store = Store(redis, prefix="{one slot}")
     await asyncio.gather(*(cycle(Lock(store, str(n), ttl=LONG)) for n in range(500)))
-    assert server.admin.dbsize() == 1
+    assert server.admin.dbsize() == 2  # the slot's fence and the server's mark
 
 
 async def test_the_queue_of_dead_waiters_expires(lock, rival, key, leftovers):
@@ -79,7 +80,8 @@ async def test_background_tasks_do_not_keep_the_first_callers_context(redis, nam
 
 
 async def test_idle_connections_close_and_open_again_but_a_holders_stay(proxy, name, monkeypatch):
-    monkeypatch.setattr("asynclock._redis.link.IDLE_AFTER", 0.05)
+    monkeypatch.setattr(timing, "IDLE_AFTER", 0.05)
+    monkeypatch.setattr(timing, "LOOK_EVERY", 0.02)
     async with proxy.client() as client:
         for _ in range(2):
             async with Lock(client, name, ttl=LONG):

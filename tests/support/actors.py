@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import types
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from asynclock._redis import standby
 from tests.support.waiting import queued
@@ -90,6 +90,17 @@ def _attend_unless_frozen(cover, now, was_paused):
 
 
 standby._Cover.attend = _attend_unless_frozen
+
+
+@contextmanager
+def paused():
+    """Within this, blocking the running loop is as good as stopping the process."""
+    loop = asyncio.get_running_loop()
+    _frozen_loops.add(loop)
+    try:
+        yield
+    finally:
+        _frozen_loops.discard(loop)
 
 
 class Peer:
