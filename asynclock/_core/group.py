@@ -90,6 +90,10 @@ class Group(Hold):
                 self.fence = self._adopting
                 self._changed()
 
+    def notice(self, loss: Loss) -> None:
+        if (owner := self.owner) is not None and self.known_loss() is not None:
+            owner.notice(loss)
+
     def _on_lost(self, part: Hold) -> None:
         if part in self._alive:
             del self._alive[part]

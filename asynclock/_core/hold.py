@@ -45,6 +45,9 @@ class Owner(Protocol):
     def on_change(self, hold: "Hold") -> None:
         """Called on the hold's event loop."""
 
+    def notice(self, loss: Loss) -> None:
+        """Called by the standby, in place of `on_change`, once that loop has closed."""
+
 
 class Hold(ABC):
     """Tells its owner and its one awaiter when it is granted, lost, or settled after leaving.

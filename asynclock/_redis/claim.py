@@ -672,9 +672,11 @@ class Claim(Hold):
         if self.standby_release:
             return self._yield_to_standby()
         if self.state is not LEAVING:
-            if not self._may_be_stored or self.loop.is_closed():
+            if not self._may_be_stored:
                 self._stop_holding(used, now)
                 return self._forget()
+            if self.loop.is_closed():
+                return self.leave_without_loop()
             self._ticket = b""  # one that was not resumed stays good
             self._stop_holding(used, now)
             self._send(now, NOW if self.fence else NEXT)
@@ -825,8 +827,11 @@ class Claim(Hold):
 
     def _yield_to_standby(self) -> None:
         """Our loop runs again, after the standby was told to release."""
+        if self.loop.is_closed():
+            return
         self.state, self._may_be_stored, self._deadline = LEAVING, False, 0.0
         self._leave_line()
+        self._session.kept[self.token] = self  # until the standby has done it
         self.set_aside()
         self.settled = True
         if self._future is not None and not self._future.done():

@@ -18,13 +18,14 @@ from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE
 from typing import cast
 
 from .._core import background, clock, telemetry, timing
-from .._core.errors import LossKind
+from .._core.errors import Loss, LossKind
 from .._core.hold import HELD, LEAVING, Hold
 from .claim import Claim
 from .session import Session, is_kept
 
 _STAND_IN_FOR_ALL_AFTER = 1.0  # so that a revoke reaches even a lease that is not due yet
 _LOOK_COST = 20e-6  # for each claim, with room to spare: it keeps the patrol to a small share
+_LOOP_CLOSED = Loss(LossKind.closed, "its event loop was closed")
 
 
 class Standby:
@@ -163,6 +164,8 @@ class _Cover:
     def _release(self, claim: Claim) -> None:
         stand_in = self._stand_ins.get(claim)
         if stand_in is None or stand_in.state is not LEAVING:
+            if claim.guarded and not claim.standby_release:
+                claim.standby_loss = _LOOP_CLOSED
             claim.standby_release = True
             stand_in = stand_in or self._stand_in_for(claim)
             stand_in.leave(claim.leased and not claim.detached, timing.RELEASE_WAIT)
@@ -194,7 +197,8 @@ class _Cover:
             with suppress(RuntimeError):  # it has closed just now
                 session.loop.call_soon_threadsafe(claim.lose)
         elif claim.state is HELD and claim.standby_loss is not None:
-            telemetry.log.warning("lock %r was lost: %s", claim.name, claim.standby_loss.reason)
+            if (owner := claim.owner) is not None:
+                owner.notice(claim.standby_loss)
             session.kept.pop(claim.token, None)
             session.claims.pop(claim.token, None)
 
@@ -211,6 +215,9 @@ class _Reporter:
 
     def on_change(self, hold: Hold) -> None:
         self._cover.on_change(self._claim, cast(Claim, hold))
+
+    def notice(self, loss: Loss) -> None:
+        """The standby's own loop never closes under it."""
 
 
 def _claims_of(session: Session) -> list[Claim]:
