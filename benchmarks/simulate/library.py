@@ -17,6 +17,7 @@ from itertools import count
 from pathlib import Path
 from random import Random
 from types import GenericAlias, SimpleNamespace
+from unittest.mock import patch
 from weakref import WeakKeyDictionary, WeakSet
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -36,7 +37,8 @@ class Library:
         self._name = f"simulated_asynclock_{next(_copies)}"
         spec = importlib.util.spec_from_file_location(self._name, folder / "__init__.py")
         self.api = sys.modules[self._name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(self.api)
+        with patch("atexit.register"), patch("os.register_at_fork"):  # these are not its process's
+            spec.loader.exec_module(self.api)
         modules = [each for name, each in sys.modules.items() if name.startswith(self._name + ".")]
         for module in modules:
             module.set = OrderedSet

@@ -75,6 +75,9 @@ class ThreadLoop(asyncio.BaseEventLoop):
             self._closed, self._thread_id = True, None
             self.stopped_until = float("inf")
             self.process.loops.remove(self)
+            if self.process.alive:  # whose finalizers would otherwise run
+                for timer in list(self._timers.values()):
+                    timer.cancel()
 
     def stop_for(self, seconds):
         """Run nothing after the present callback for so long, as under `time.sleep`."""

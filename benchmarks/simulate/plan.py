@@ -27,6 +27,8 @@ class Plan:
     gap: float  # about how long passes between two faults of one of the three streams
     latency: float
     through_redis_py: bool
+    hands_over: bool
+    weighted: bool  # claims on the semaphore differ in their limits and permits
 
 
 def plan_of(seed, topology=None, only=()):
@@ -66,4 +68,6 @@ def plan_of(seed, topology=None, only=()):
         gap=random.choice([0.1, 0.3, 1]),
         latency=random.choice([0.0001, 0.0005, 0.002]),
         through_redis_py=random.random() < 0.1,
+        hands_over=random.random() < 0.3 and topology != "quorum",
+        weighted=random.random() < 0.6,
     )

@@ -14,6 +14,7 @@ NEEDLESS_LOSS = "needless loss"
 RUNS_ON = "runs on after a loss"
 OUTLIVES = "outlives its record"
 LONG_WAIT = "wait overrun"
+TICKET_REUSED = "ticket reused"
 LATE_TAKEOVER = "late takeover"
 
 STOPS_WITHIN = 0.1
@@ -82,7 +83,8 @@ class Promises:
         process = attempt.worker.process
         if process.alive and not self._disturbed(process, attempt.asked):
             for key, record in self._records():
-                if attempt.label.encode() in record and b" released " not in record:
+                meant_to_stay = b" released " in record or b" detached " in record
+                if b" " + attempt.label.encode() in record and not meant_to_stay:
                     self._violated(ORPHAN, key, f"{attempt.label} has ended, and left {record}")
 
     def _records(self):
@@ -105,16 +107,15 @@ class Promises:
                 self._violated(OUTLIVES, name, f"{hold.id} is trusted {excess:.3f} s too long")
 
     def _record_ends(self, server, name, attempt):
-        value = server.keyspace.values.get(key := b"asynclock:" + name.encode())
-        if value is None and server.config.policy != "noeviction":
-            value = self._backup(server, key)
+        values = server.keyspace.values
+        value = values.get(b"asynclock:" + name.encode())
+        if value is None:
+            backup = b"\0b:" + name.encode()
+            value = next((values[key] for key in values if key.endswith(backup)), None)
         for record in value.values() if type(value) is dict else [value or b""]:
             if b" " + attempt.label.encode() in record:
                 return server.clock.world_time_of(int(record.split()[5]) / 1000)
         return self._world.now()
-
-    def _backup(self, server, key):
-        return None
 
     def lease_lost(self, attempt, hold):
         ttl = self._run.plan.ttl
@@ -124,6 +125,12 @@ class Promises:
         if not self._touched(process, hold.asked, self.cutoffs):
             detail = f"{hold.id} was lost, though its process ran and could reach Redis"
             self._violated(NEEDLESS_LOSS, hold.names[0], detail)
+
+    def ticket_used(self, ticket, attempt):
+        if ticket.used_by and not self._touched(None, ticket.issued, self.data_losses):
+            detail = f"{ticket.used_by} and {attempt.label} resumed the same ticket"
+            self._violated(TICKET_REUSED, attempt.workload, detail)
+        ticket.used_by = attempt.label
 
     async def expect_cancel(self, process, hold):
         """For a body that finds its lease ended."""
@@ -167,6 +174,6 @@ class Promises:
         for server in self._run.topology.primaries:
             server.read_clock()
             for key in server.keyspace.live_keys():
-                if not key.endswith((b"\0fence", b"\0server")):
+                if not key.endswith((b"\0fence", b"\0server", b"\0server:sweep")):
                     value = server.keyspace.values[key]
                     self._violated(ORPHAN, repr(key)[2:-1], f"{server.name} still has {value}")

@@ -1,8 +1,9 @@
 """One run: a world of its own, some faults, a recovery, and the checks."""
 
 import asyncio
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from hashlib import sha256
 
 from ..faults.checks import Violation, still_stuck, violations
@@ -29,6 +30,8 @@ class Outcome:
 
 
 def simulate(library, seed, plan, faults, trace=None):
+    if not hasattr(library.api.Lease, "detach"):  # release ee1dc4a
+        plan = replace(plan, hands_over=False, weighted=False)
     world = World(seed, library, plan.latency, jitter=3.0, trace=trace)
     world.log(None, plan)
     run = Run(world, plan, faults)
@@ -49,6 +52,7 @@ class Run:
         self.promises = Promises(self)
         self.leases = Leases(world, self.history, self.promises.deadline_moved)
         self.workers = []
+        self.tickets = defaultdict(list)  # by workload, on their way to whoever resumes them
         self.injected = []
         self.calm = False  # the faults are over
         self._faults = faults
@@ -79,7 +83,18 @@ class Run:
         for worker in self.workers:
             worker.stop()
         await asyncio.sleep(self._longest_outage())
+        if self.plan.config.policy != "noeviction":
+            await world.process().run(self._use_another_name())
         self.promises.check_nothing_is_left()
+
+    async def _use_another_name(self):
+        """Where keys have no TTL, it takes a store in use to sweep them."""
+        store = self.topology.connect(self.world.client)
+        with suppress(self.world.api.LockUnavailable):
+            for _ in range(5):
+                async with self.world.api.Lock(store, "another"):
+                    pass
+                await asyncio.sleep(1)
 
     async def _inject(self, faults):
         random = self.world.random

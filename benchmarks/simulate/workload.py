@@ -17,6 +17,8 @@ WORKLOADS = {
     "rwlock": ["table"],
 }
 ON_A_QUORUM = ["lock", "multilock", "election", "min_hold"]
+HANDED_OVER = ["lock", "semaphore", "rwlock"]
+LIMITS = [2, 3, 4]
 MIN_HOLD = 1.5  # times the ttl, so that it has to outlast a crashed holder's lease
 
 
@@ -31,6 +33,16 @@ class Attempt:
     wait: float | None = None
     max_hold: float | None = None
     granted: bool = False
+    detaches: bool = False
+    detaching: bool = False
+
+
+@dataclass
+class Ticket:
+    text: str
+    facts: dict
+    issued: float
+    used_by: str | None = None
 
 
 class Worker:
@@ -87,6 +99,10 @@ class Worker:
                 attempt.max_hold = options["max_hold"] = ttl * random.uniform(MIN_HOLD, 2)
             if random.random() < 0.1:
                 options["stall_grace"] = ttl / 2
+        tickets, ticket = self.run.tickets[attempt.workload], None
+        if tickets and random.random() < 0.7:
+            ticket = tickets.pop(0)
+            attempt.wait, facts = None, dict(ticket.facts)
         match attempt.workload:
             case "election":
                 attempt.wait = None
@@ -100,13 +116,24 @@ class Worker:
                 attempt.wait, facts["min_hold"] = 0, MIN_HOLD * ttl
                 lock = api.Lock(store, *names, wait=0, **facts, **options)
             case "semaphore":
-                facts.update(mode="permit", limit=2)
-                lock = api.Semaphore(store, *names, 2, wait=attempt.wait, **options)
+                facts = facts or self._claim_on_semaphore()
+                if facts["permits"] > 1:
+                    options["permits"] = facts["permits"]
+                lock = api.Semaphore(store, *names, facts["limit"], wait=attempt.wait, **options)
             case "rwlock":
-                facts["mode"] = random.choice(["read", "read", "exclusive"])
+                facts = facts or {"mode": random.choice(["read", "read", "exclusive"])}
                 both = api.RWLock(store, *names, wait=attempt.wait, **options)
                 lock = both.read() if facts["mode"] == "read" else both.write()
-        if random.random() < 0.8:
+        if self.run.plan.hands_over and attempt.workload in HANDED_OVER and not self.run.calm:
+            attempt.detaches = facts.get("mode") != "read" and random.random() < 0.3
+        if ticket is not None:
+            lease = await lock.resume(ticket.text)
+            self.run.promises.ticket_used(ticket, attempt)
+            if "limit" in facts:  # its permits were counted when they were first granted
+                facts["limit"] = max(LIMITS)
+            async with lease:
+                await self._hold(attempt, lease, facts)
+        elif random.random() < 0.8:
             async with lock as lease:
                 await self._hold(attempt, lease, facts)
         else:
@@ -115,6 +142,12 @@ class Worker:
                 await self._hold(attempt, lease, facts, guarded=False)
             finally:
                 await lease.release()
+
+    def _claim_on_semaphore(self):
+        if not self.run.plan.weighted:
+            return {"mode": "permit", "limit": 2, "permits": 1}
+        limit = self.random.choice(LIMITS)
+        return {"mode": "permit", "limit": limit, "permits": self.random.choice([1, 1, 2, limit])}
 
     async def _hold(self, attempt, lease, facts, guarded=True):
         hold = Hold(
@@ -139,11 +172,19 @@ class Worker:
                 self.run.history.updates.append(Update(hold.id, counter.key, hold.start, value))
             else:
                 await self._work(lease, hold, guarded)
+            if attempt.detaches:
+                await self._detach(attempt, lease, facts)
         finally:
             if self.process.alive:
                 self.run.leases.left(hold)
-                if hold.lost:
+                if hold.lost and not attempt.detaching:
                     self.run.promises.lease_lost(attempt, hold)
+
+    async def _detach(self, attempt, lease, facts):
+        """The ticket may be delivered twice, as a job queue's messages are."""
+        attempt.detaching, issued = lease.remaining > 0, self.world.now()
+        text = await lease.detach(ttl=self.ttl * self.random.choice([0.1, 1, 2]))
+        self.run.tickets[attempt.workload] += [Ticket(text, facts, issued)] * self.random.randint(1, 2)
 
     async def _work(self, lease, hold, guarded):
         pace = self.run.plan.pace

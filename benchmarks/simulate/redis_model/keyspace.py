@@ -304,9 +304,11 @@ def _pairs(options, *known):
 def _matching(names, options):
     def translate(match):
         token = match[0]
-        if token == b"[":
-            raise NotModelled("a character class in a pattern")
+        if token.startswith(b"["):
+            if not token[1:-1].isalnum():
+                raise NotModelled(f"{token} in a pattern")
+            return token
         return {b"*": b".*", b"?": b"."}.get(token) or re.escape(token[-1:])
 
-    pattern = re.sub(rb"(?s)\\.|.", translate, options.get(b"MATCH", b"*"))
+    pattern = re.sub(rb"(?s)\\.|\[.*?\]|.", translate, options.get(b"MATCH", b"*"))
     return [name for name in names if re.fullmatch(pattern, name, re.DOTALL)]
