@@ -15,7 +15,7 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from .bugs import BUGS
+from .bugs import BUGS, patches_of
 from .faults import KINDS
 from .library import StalePatch, load
 from .plan import TOPOLOGIES, plan_of
@@ -56,7 +56,7 @@ def main(
             raise typer.BadParameter(f"{value!r} is none of {', '.join(known)}", param_hint=option)
     try:
         plan_of(seed, topology, only)
-        load(release, BUGS.get(bug, ()))
+        load(release, patches_of(bug))
     except (ValueError, LookupError, StalePatch) as error:
         raise typer.BadParameter(str(error)) from None
     given = [*choices, ("--release", release, ())]
@@ -98,7 +98,7 @@ def _runs(seed, faults):
 
 def _run(topology, only, release, bug, trace, run):
     seed, faults = run
-    library, plan = load(release, BUGS.get(bug, ())), plan_of(seed, topology, only)
+    library, plan = load(release, patches_of(bug)), plan_of(seed, topology, only)
     try:
         return simulate(library, seed, plan, faults, print if trace else None)
     except Exception as error:

@@ -1,3 +1,38 @@
-"""Planted bugs, which show that the simulator can fail. Each patches a copy of the library."""
+"""Planted bugs, which show that the simulator can fail.
 
-BUGS = {}
+Each is a patch to a copy of the library: (file, old text, new text). If the old text is no longer
+there, planting it is an error, and the patch must be brought up to date.
+"""
+
+BUGS = {
+    # A grant by push forgets that a request is still out, so replies are counted from later ones.
+    "overtaking-push": (
+        "_redis/claim.py",
+        "self._offer = (fence, life)\n                    return self._accept(",
+        "self._offer, self._is_busy = (fence, life), False\n"
+        "                    return self._accept(",
+    ),
+    "deadline-from-reply": (
+        "_redis/claim.py",
+        "self._sent_at + life - terms.margin",
+        "now + life - terms.margin",
+    ),
+    "short-restart-wait": (
+        "_core/timing.py",
+        "return max(ttl, min_hold)",
+        "return max(ttl, min_hold) / 2",
+    ),
+    "short-promotion-wait": ("_core/timing.py", "\nPROMOTION_WAIT =", "\nPROMOTION_WAIT = 1  #"),
+    "no-backup": ("_redis/lua/holders.lua", "redis.call('SET', backup_key, record)", ""),
+    "weightless-permits": ("_redis/lua/queue.lua", "+ claim.permits <= limit", "+ 1 <= limit"),
+    "no-withdrawal": ("_redis/lua/release.lua", "withdraw(token)", ""),
+    "late-takeover": (
+        "_redis/claim.py",
+        "delay = milliseconds / 1000",
+        "delay = milliseconds / 1000 + 5",
+    ),
+}
+
+
+def patches_of(bug):
+    return () if bug is None else (BUGS[bug],)

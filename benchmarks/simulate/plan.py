@@ -35,7 +35,7 @@ def plan_of(seed, topology=None, only=()):
     """`only` limits the kinds of fault. Raises ValueError if none of them fits the topology."""
     random = Random(f"plan {seed}")
     needs_replicas = {*OF_REPLICAS, *FAILOVERS}
-    drawn = random.choices(TOPOLOGIES, [3, 5, 2])[0]
+    drawn = random.choices(TOPOLOGIES, [6, 11, 3])[0]
     topology = topology or ("replicated" if needs_replicas.intersection(only) else drawn)
     kinds = [kind for kind in KINDS if topology == "replicated" or kind not in needs_replicas]
     if random.random() < 0.2 and not only:

@@ -8,7 +8,7 @@ from hashlib import sha256
 
 from ..faults.checks import Violation, still_stuck, violations
 from ..faults.history import Fault, History
-from .faults import Faults
+from .faults import FAILOVERS, Faults
 from .leases import Leases
 from .promises import Promises
 from .topologies import Quorum, Replicated, Single
@@ -98,11 +98,13 @@ class Run:
 
     async def _inject(self, faults):
         random = self.world.random
+        # A failover is often not possible, because the last one is still under way.
+        weights = [5 if kind in FAILOVERS else 1 for kind in self.plan.kinds]
         while True:
             await asyncio.sleep(random.expovariate(1 / self.plan.gap))
             if len(self.injected) == self._faults:
                 return
-            if faults.possible(kind := random.choice(self.plan.kinds)):
+            if faults.possible(kind := random.choices(self.plan.kinds, weights)[0]):
                 self.injected.append((kind, self.world.now()))
                 await faults.inject(kind)
 

@@ -152,5 +152,5 @@ def _brief(command, reply):
     if command[0].upper() in (b"EVAL", b"EVALSHA"):
         script = command[1][:6] if len(command[1]) == 40 else b"source"
         command = [b"script", script, *command[3:4], *command[3 + int(command[2]) :]]
-    words = " ".join(repr(word[:400])[2:-1] for word in command)
-    return f"{words[:1000]} -> {'...' if reply is _BLOCKED else repr(reply)[:200]}"
+    words = " ".join(repr(word[:500])[2:-1] for word in command)
+    return f"{words[:1200]} -> {'...' if reply is _BLOCKED else repr(reply)[:200]}"

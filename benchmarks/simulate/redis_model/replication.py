@@ -86,6 +86,10 @@ class Replication:
             self._drop_replicas()
             self._drop_upstream()
 
+    def _refuse(self, message, way_back):
+        if message is not CLOSED:
+            self.server.refuse(way_back)
+
     def tick(self):
         """Once a second."""
         self._ticks += 1
@@ -126,7 +130,7 @@ class Replication:
 
     def on_replica_message(self, link, message):
         if not self.running:
-            return self.server.refuse(link.down)
+            return self._refuse(message, link.down)
         link.heard_by_primary = self.server.world.now()
         if type(message) is tuple:
             self._synchronize(link, *message)
@@ -211,7 +215,7 @@ class Replication:
 
     def on_primary_message(self, link, message):
         if not self.running:
-            return self.server.refuse(link.up)
+            return self._refuse(message, link.up)
         if link is not self.upstream:
             return
         link.heard_by_replica = self.server.world.now()
