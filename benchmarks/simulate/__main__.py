@@ -41,6 +41,9 @@ def main(
     only: Annotated[list[str] | None, _option(f"Repeatable: {', '.join(KINDS)}.")] = None,
     release: Annotated[str | None, _option("Run this git revision of the library.")] = None,
     bug: Annotated[str | None, _option(f"Plant one of {', '.join(BUGS)}.")] = None,
+    beyond_conditions: Annotated[
+        bool, _option("Also fail over when nobody who knew the replicas has seen a restart.")
+    ] = False,
     keep_going: Annotated[bool, _option("Go on after a run with a violation.")] = False,
     trace: Annotated[bool, _option("Print every command, push, fault and lease.")] = False,
 ):
@@ -54,13 +57,15 @@ def main(
     for option, value, known in choices:
         if value is not None and value not in known:
             raise typer.BadParameter(f"{value!r} is none of {', '.join(known)}", param_hint=option)
+    planner = partial(plan_of, topology=topology, only=only, beyond_conditions=beyond_conditions)
     try:
-        plan_of(seed, topology, only)
+        planner(seed)
         load(release, patches_of(bug))
     except (ValueError, LookupError, StalePatch) as error:
         raise typer.BadParameter(str(error)) from None
     given = [*choices, ("--release", release, ())]
     options = [word for option, value, _ in given if value for word in (option, value)]
+    options += ["--beyond-conditions"] * beyond_conditions
 
     began, outcomes = time.monotonic(), []
     gc.freeze()
@@ -73,7 +78,7 @@ def main(
             pool = ProcessPoolExecutor(jobs)
             stack.callback(pool.shutdown, cancel_futures=True)
             mapper = pool.map
-        results = mapper(partial(_run, topology, only, release, bug, trace), _runs(seed, faults))
+        results = mapper(partial(_run, planner, release, bug, trace), _runs(seed, faults))
         bar = Progress(*columns, console=console, transient=True, disable=hidden)
         task = stack.enter_context(bar).add_task("faults", total=faults)
         for outcome in results:
@@ -96,9 +101,9 @@ def _runs(seed, faults):
         yield seeds.getrandbits(32) if done else seed, min(faults - done, FAULTS_IN_A_RUN)
 
 
-def _run(topology, only, release, bug, trace, run):
+def _run(planner, release, bug, trace, run):
     seed, faults = run
-    library, plan = load(release, patches_of(bug)), plan_of(seed, topology, only)
+    library, plan = load(release, patches_of(bug)), planner(seed)
     try:
         return simulate(library, seed, plan, faults, print if trace else None)
     except Exception as error:

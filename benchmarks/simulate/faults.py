@@ -17,7 +17,7 @@ MOST_DRIFT = 0.01
 GENTLE = ["cancel", "crash", "pause", "block", "drift", "evict"]
 OF_REPLICAS = ["slow-replica", "lose-replica"]
 HARSH = [
-    *("delay", "partition", "reset", "silent-loss", "freeze-server", "revoke"),
+    *("delay", "trickle", "partition", "reset", "silent-loss", "freeze-server", "revoke"),
     *("restart-empty", "restart-stale", "restart-whole"),
 ]
 FAILOVERS = ["failover", "promote-stale", "promote-live", "split"]
@@ -34,7 +34,8 @@ class Faults:
     def possible(self, kind):
         """Whether it would do something now."""
         if kind in FAILOVERS:
-            return not self._topology.failing_over and bool(self._replicas())
+            topology = self._topology
+            return not topology.failing_over and topology.may_fail_over() and bool(self._replicas())
         if kind in OF_REPLICAS:
             return bool(self._replicas())
         if kind.startswith("restart") or kind in ("freeze-server", "evict"):
@@ -195,6 +196,16 @@ class Faults:
         with self._cutoff(process):
             await self._slow(slowed, delay, seconds)
 
+    async def _trickle(self):
+        """Packets queue up, though the connection is never silent for long."""
+        process, seconds = self._worker().process, self._random.uniform(0, 2 * self._ttl)
+        pipes = [way for each in self._sockets(process) for way in (each.incoming, each.outgoing)]
+        self._note(process, f"trickle for {seconds:.3f} s")
+        with self._cutoff(process):
+            for pipe in pipes:
+                pipe.trickle(self._ttl * self._random.choice([0, 0.1, 0.25]), seconds)
+            await asyncio.sleep(seconds)
+
     async def _slow(self, ways, delay, seconds):
         for way in ways:
             way.delay += delay
@@ -280,8 +291,15 @@ class Faults:
             self._note(server, f"stops{' silently' if silently else ''}")
             server.stop(silently)
             await asyncio.sleep(self._random.choice([0.01, 0.1, self._duration()]))
-            self._note(server, f"starts {how}")
-            server.start(saved)
+            self._start(server, saved, how)
+
+    def _start(self, server, saved, how):
+        if not self._topology.may_lose_data(server):
+            saved, how = server.save(), "whole"
+        if how != "whole":
+            self._topology.lost_data(server)
+        self._note(server, f"starts {how}")
+        server.start(saved)
 
     # Replicas
 
@@ -357,13 +375,16 @@ class Faults:
         await asyncio.sleep(self._random.uniform(0, 0.5))
         await self._promote(new, moves_after=self._random.choice([0, 0, 1]))
         if killed:
-            old.start(saved)
+            self._start(old, saved, "whole" if saved else "empty")
 
     async def _promote(self, new, moves_after, repoints_after=None):
         topology, random = self._topology, self._random
         while not new.up:
             await asyncio.sleep(0.1)
+        if not topology.may_fail_over():
+            return self._note(new, "is not promoted after all")
         topology.promote(new)
+        self._promises.on_promotion(new)
         if random.random() < 0.5:  # as Sentinel does
             for server in topology.replicas if repoints_after is None else ():
                 topology.repoint(server)

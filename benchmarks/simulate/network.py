@@ -28,6 +28,7 @@ class Pipe:
         self._receive = receive
         self._last_arrival = 0.0
         self.delay = 0.0
+        self._spacing = self._trickles_until = 0.0
 
     def send(self, packet):
         network, route = self._network, self._route
@@ -37,12 +38,18 @@ class Pipe:
         arrival = leaves + network.travel_time()
         if delay := route.delay + self.delay:
             arrival += delay * (1 - network.unevenness * network.random())
-        if arrival > self._last_arrival:
-            self._last_arrival = arrival
+        if leaves < self._trickles_until:
+            queued = self._last_arrival + self._spacing * network.random()
+            arrival = max(arrival, min(queued, self._trickles_until))
+        self._last_arrival = max(arrival, self._last_arrival)
         if self._last_arrival < inf:
             network.scheduler.call_at_exact(
                 self._last_arrival, self._receive, packet, context=_EMPTY
             )
+
+    def trickle(self, spacing, seconds):
+        """For so long, each packet arrives up to `spacing` after the one before."""
+        self._spacing, self._trickles_until = spacing, self._network.scheduler.time() + seconds
 
     def fall_silent(self):
         """Lose everything from now on."""
@@ -131,13 +138,19 @@ class Socket(asyncio.Transport):
             else:
                 self._network.scheduler.call_later(1, self.outgoing.send, b"")
 
+    def answer(self, data):
+        self.incoming.send((self._network.scheduler.time(), data))
+
     def _reach_client(self, packet):
         if self._closing or self.ended:
             return
         if packet is CLOSED or packet is RESET:
             self.ended = packet
         elif packet:
-            self._unread.append(packet)
+            sent_at, data = packet
+            self._unread.append(data)
+            heard = self.process.heard_as_of
+            heard[self.server] = max(heard.get(self.server, 0), sent_at)
         if self.process.tap is not None:
             self.process.on_traffic()
         self._loop.on_readable(self)

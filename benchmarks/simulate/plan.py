@@ -29,9 +29,10 @@ class Plan:
     through_redis_py: bool
     hands_over: bool
     weighted: bool  # claims on the semaphore differ in their limits and permits
+    beyond_conditions: bool
 
 
-def plan_of(seed, topology=None, only=()):
+def plan_of(seed, topology=None, only=(), beyond_conditions=False):
     """`only` limits the kinds of fault. Raises ValueError if none of them fits the topology."""
     random = Random(f"plan {seed}")
     needs_replicas = {*OF_REPLICAS, *FAILOVERS}
@@ -70,4 +71,5 @@ def plan_of(seed, topology=None, only=()):
         through_redis_py=random.random() < 0.1,
         hands_over=random.random() < 0.3 and topology != "quorum",
         weighted=random.random() < 0.6,
+        beyond_conditions=beyond_conditions,
     )

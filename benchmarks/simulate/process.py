@@ -23,6 +23,7 @@ class Process:
         self.paused_until = 0.0
         self.loops = []
         self.sockets = {}
+        self.heard_as_of = {}  # when each server sent the newest of what has come from it
         self.tap = None  # called once, when a packet next comes or goes
         self.after_news = lambda: None  # called whenever a thread has dealt with packets
         self.background = None  # the library's own thread, once it has asked for one

@@ -4,10 +4,11 @@ A promise that a fault may break is checked for the processes that no such fault
 """
 
 import asyncio
+from collections import defaultdict
 from dataclasses import dataclass
 from math import inf
 
-from ..faults.checks import Violation
+from ..faults.checks import EARLY_RERUN, Violation
 
 ORPHAN = "orphan"
 NEEDLESS_LOSS = "needless loss"
@@ -42,6 +43,8 @@ class Promises:
         self.stalls = []  # when its main thread stood still
         self.delays = []  # when Redis may have been slow to answer, through no fault of the route
         self.data_losses = []  # when a primary may have lacked what a holder had written
+        self._promotions = []
+        self._written = defaultdict(list)  # the holders' records after each script on a key
 
     def _violated(self, kind, name, detail):
         self._world.log(None, f"VIOLATION {kind}: {detail}")
@@ -96,25 +99,55 @@ class Promises:
                     if type(record) is bytes:
                         yield repr(key)[2:-1], record
 
+    def on_script(self, server, process, key):
+        value = server.keyspace.values.get(key, b"")
+        records = list(value.values()) if type(value) is dict else [value]
+        self._written[server, key].append((self._world.now(), server.clock.now(), records))
+
+    def on_promotion(self, server):
+        records = [value for value in server.keyspace.values.values() if type(value) is bytes]
+        self._promotions.append((self._world.now(), server, records))
+
+    def is_promised(self, violation):
+        """A `min_hold` is a record and not a lease, so a promoted replica may lack it."""
+        if violation.kind != EARLY_RERUN:
+            return True
+        earlier, later = violation.holds
+        label = b" " + earlier.id.encode().partition(b";")[0] + b";"
+
+        def has_it(records):
+            return any(label in record and b" offered " not in record for record in records)
+
+        for at, server, records in reversed(self._promotions):
+            if at > later.start:
+                continue
+            since = self._written[server, f"asynclock:{violation.name}".encode()]
+            if not has_it(records) and not any(has_it(new) for when, _, new in since if when > at):
+                return False
+            if at < earlier.asked:
+                break
+        return True
+
     def deadline_moved(self, attempt, hold):
-        """The holder stops first: Redis keeps its record for as long as it trusts the lease."""
-        if self._touched(None, hold.asked, self.data_losses):
-            return
-        servers = self._run.topology.primaries
+        """The holder stops first, even if nothing that is still on its way ever arrives."""
+        topology = self._run.topology
         for name in hold.names:
-            ends = sorted(self._record_ends(server, name, attempt) for server in servers)
-            if (excess := hold.deadline - ends[len(ends) // 2]) > 0:
+            ends = sorted(self._known_end(server, name, attempt) for server in topology.servers)
+            if (excess := hold.deadline - ends[-(len(topology.primaries) // 2 + 1)]) > 0:
                 self._violated(OUTLIVES, name, f"{hold.id} is trusted {excess:.3f} s too long")
 
-    def _record_ends(self, server, name, attempt):
-        values = server.keyspace.values
-        value = values.get(b"asynclock:" + name.encode())
-        if value is None:
-            backup = b"\0b:" + name.encode()
-            value = next((values[key] for key in values if key.endswith(backup)), None)
-        for record in value.values() if type(value) is dict else [value or b""]:
-            if b" " + attempt.label.encode() in record:
-                return server.clock.world_time_of(int(record.split()[5]) / 1000)
+    def _known_end(self, server, name, attempt):
+        """When its record expires, as of the last that its process has heard from this server."""
+        heard, label = (
+            attempt.worker.process.heard_as_of.get(server, 0),
+            f" {attempt.label}".encode(),
+        )
+        for at, reading, records in reversed(self._written[server, f"asynclock:{name}".encode()]):
+            if at < attempt.asked:
+                break
+            for record in records if at <= heard else ():
+                if label in record:
+                    return at + int(record.split()[5]) / 1000 - reading
         return self._world.now()
 
     def lease_lost(self, attempt, hold):

@@ -38,7 +38,8 @@ def simulate(library, seed, plan, faults, trace=None):
     world.run(run.story)
     history = run.history
     history.errors += [{"at": at, "text": text} for at, text in world.errors]
-    found = sorted(violations(history) + run.promises.violations, key=lambda each: each.at)
+    found = [*filter(run.promises.is_promised, violations(history)), *run.promises.violations]
+    found.sort(key=lambda violation: violation.at)
     facts = (list(history.holds.values()), history.updates, run.injected, world.now())
     counts = Counter(kind for kind, _ in run.injected)
     digest = sha256(repr(facts).encode()).hexdigest()
@@ -60,14 +61,18 @@ class Run:
             case "single":
                 self.topology = Single(world, self._server)
             case "replicated":
-                self.topology = Replicated(world, self._server, plan.replicas)
+                self.topology = Replicated(
+                    world, self._server, plan.replicas, plan.beyond_conditions
+                )
             case "quorum":
                 self.topology = Quorum(world, self._server)
         self.resource = world.server() if plan.through_redis_py else None
 
     def _server(self):
         offset = self.world.random.uniform(-1, 1) * self.plan.ttl / 20
-        return self.world.server(clock_offset=offset, **vars(self.plan.config))
+        server = self.world.server(clock_offset=offset, **vars(self.plan.config))
+        server.script_watchers.append(self.promises.on_script)
+        return server
 
     def replace(self, worker):
         if worker in self.workers:

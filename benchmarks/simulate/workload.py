@@ -184,7 +184,9 @@ class Worker:
         """The ticket may be delivered twice, as a job queue's messages are."""
         attempt.detaching, issued = lease.remaining > 0, self.world.now()
         text = await lease.detach(ttl=self.ttl * self.random.choice([0.1, 1, 2]))
-        self.run.tickets[attempt.workload] += [Ticket(text, facts, issued)] * self.random.randint(1, 2)
+        self.run.tickets[attempt.workload] += [Ticket(text, facts, issued)] * self.random.randint(
+            1, 2
+        )
 
     async def _work(self, lease, hold, guarded):
         pace = self.run.plan.pace

@@ -27,7 +27,7 @@ class Client:
         self.server.when_running(self._on_packet, packet)
 
     def send(self, reply):
-        self.socket.incoming.send(encode(reply))
+        self.socket.answer(encode(reply))
 
     def close(self, silently=False):
         if self.open:
@@ -54,7 +54,7 @@ class Client:
             else:
                 replies.append(encode(reply))
         if replies:
-            self.socket.incoming.send(b"".join(replies))
+            self.socket.answer(b"".join(replies))
 
     def run(self, command):
         server = self.server
@@ -145,7 +145,10 @@ class Client:
     def do_evalsha(self, sha, key_count, *arguments):
         if (source := self.server.scripts.get(sha)) is None:
             raise CommandError("NOSCRIPT No matching script. Please use EVAL.")
-        return interpreter().run(source, self.server.execute, int(key_count), arguments)
+        reply = interpreter().run(source, self.server.execute, int(key_count), arguments)
+        for watcher in self.server.script_watchers:
+            watcher(self.server, self.socket.process, arguments[0] if int(key_count) else b"")
+        return reply
 
 
 def _brief(command, reply):

@@ -35,6 +35,7 @@ class Server:
         self.microseconds = 0
         self.primary = None  # whom it replicates; a restart keeps this
         self.frozen_until = 0.0
+        self.script_watchers = []  # called after each, with (server, process, first key)
         self._deferred = []
         self.start()
         self.started -= age
