@@ -194,6 +194,8 @@ def test_what_the_library_asks_in_a_run_gets_the_same_replies(server, stack, onl
             theirs = await connection.ask(*command)
             if command[0] == b"PTTL":
                 assert min(ours, 0) == min(theirs, 0), command
+            elif command[0] == b"SCAN" and command[1] != b"0":
+                assert theirs[0] == ours[0]  # which keys lie past a cursor is each server's choice
             elif command[0] != b"DEL" or ours is not None:
                 assert comparable(command, ours) == comparable(command, theirs), command
 

@@ -2,6 +2,7 @@
 
 import re
 from math import inf
+from zlib import crc32
 
 from .replies import OK, CommandError, NotModelled, Status
 
@@ -129,7 +130,8 @@ class Keyspace:
 
     def do_scan(self, cursor, *options):
         options = _pairs(options, b"MATCH", b"COUNT", b"TYPE")
-        keys = _matching(self.live_keys(), options)
+        # One step goes all the way, from wherever the cursor is in an arbitrary order.
+        keys = _matching([key for key in self.live_keys() if crc32(key) >= int(cursor)], options)
         if b"TYPE" in options:
             keys = [key for key in keys if self.do_type(key) == options[b"TYPE"]]
         return [b"0", keys]
