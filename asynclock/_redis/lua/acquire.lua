@@ -4,13 +4,18 @@
 local token, terms, how, serial = ARGV[1], ARGV[2], ARGV[3], ARGV[4] or '1'
 local place, line_ttl, ticket = tonumber(ARGV[5] or 0), tonumber(ARGV[6] or 0), ARGV[7]
 
-local not_a_lock = load_holders()
-if not_a_lock then return not_a_lock end
-local look_before = held.look
-
 local claim = new_claim(token, 'waiting', 0, now, 0, serial, terms)
 claim.expires = now + claim.ttl
 caller, connections[claim.client] = token, true
+
+-- An older script lets a claim of several permits in only when nobody holds, since its mode is
+-- like no other. It then copies that mode to the header, where later ones read just 'foreign'
+-- and wait. A number there would make them refuse their callers for having another limit.
+if claim.permits > 1 then claim.terms = terms:gsub(' 0 ', ' ' .. token .. '\tforeign ', 1) end
+
+local not_a_lock = load_holders()
+if not_a_lock then return not_a_lock end
+local look_before = held.look
 
 local function granted()
   if claim.state == 'offered' then return 'again' end
@@ -26,7 +31,7 @@ end
 
 local function keep_queue(has_new_key)
   local left = redis.call('PTTL', queue_key)
-  if left > claim.ttl and not has_new_key then return end
+  if not has_new_key and (claim.backed and left < 0 or left > claim.ttl) then return end
   for _, key in ipairs({queue_key, waiters_key, alarms_key, renewals_key}) do
     if claim.backed then
       redis.call('PERSIST', key)
@@ -75,7 +80,8 @@ end
 if ticket then
   local detached = find_holder(ticket)
   if not detached or detached.state ~= 'detached' or detached.expires < now then return 'ended' end
-  if (detached.mode == 'exclusive') ~= (claim.mode == 'exclusive') or detached.permits ~= claim.permits then
+  local is_alike = detached.mode == claim.mode or (tonumber(detached.mode) and tonumber(claim.mode))
+  if not is_alike or detached.permits ~= claim.permits then
     return redis.error_reply('OTHERTICKET')
   end
   look_before = held.look

@@ -1,9 +1,11 @@
 -- The lock key, which stores the claims that hold: a string for one exclusive holder, or a hash
 -- of readers or permits under a header.
 --
--- Invariant: what excludes a backed claim's rivals has no TTL. An exclusive one is copied to the
--- backup key, which stands in if the lock key is evicted. A hash with one in it is persistent,
--- and the backup key only tells sweep.lua where to look.
+-- Invariant: the lock key has a TTL that outlasts every holder. An older script would give a hash
+-- that had none the TTL of its own claim, however short.
+--
+-- Invariant: each backed holder is copied to the backup key, which has the same form and no TTL,
+-- and stands in if the lock key is evicted.
 
 local HEADER = 'asynclock1'
 local PAGE = 64 -- how many holders one script reads
@@ -12,6 +14,7 @@ local NEVER = '9999999999999'
 local held = {
   count = 0,
   mode = nil, -- as a claim's, or 'foreign' for another library's key
+  key = lock_key, -- where they were found. An evicted hash stays in the backup key until it empties
   sole = nil, -- the exclusive holder
   look = nil, -- never later than any holder's next_look
   extra = nil, -- permits beyond one for each holder. Nil once an older script or claim is in it
@@ -21,7 +24,7 @@ local held = {
 
 -- Older scripts count holders and know nothing of weights. While any holder has several permits,
 -- the header therefore calls the key foreign, which they wait for and never touch.
-local function save_header()
+local function header_text()
   local header = held.mode .. ' ' .. text(held.look)
   if held.extra then
     header = (held.extra > 0 and 'foreign ' .. NEVER or header)
@@ -30,7 +33,17 @@ local function save_header()
   if held.cursor ~= '0' then
     header = header .. ' search ' .. held.cursor .. ' ' .. (held.soonest and text(held.soonest) or NEVER)
   end
-  redis.call('HSET', lock_key, HEADER, header)
+  return header
+end
+
+-- Older scripts never clear the backup key, so it may be a string left by an earlier holder.
+local function write_shared(claim, command, ...)
+  redis.call(command, held.key, ...)
+  if not claim.backed or held.key == backup_key then return end
+  if type(redis.pcall(command, backup_key, ...)) == 'table' then
+    redis.call('DEL', backup_key)
+    redis.call(command, backup_key, ...)
+  end
 end
 
 -- The last holder's key is deleted only if the next one does not overwrite it anyway.
@@ -40,18 +53,19 @@ local function delete_if_emptied()
   redis.call('DEL', lock_key, backup_key)
 end
 
+local function set_emptied(backed)
+  held.count, held.key, held.emptied, held.backed = 0, lock_key, true, backed
+  held.mode, held.look, held.sole, held.extra = nil, nil, nil, nil
+  held.cursor, held.soonest = '0', nil
+end
+
 local function drop_holder(claim)
+  if held.count == 1 then return set_emptied(claim.backed or not held.sole) end
   held.count = held.count - 1
-  if held.count == 0 then
-    held.mode, held.look, held.sole, held.extra = nil, nil, nil, nil
-    held.cursor, held.soonest, held.emptied = '0', nil, true
-    held.backed = claim.backed or claim.mode ~= 'exclusive'
-    return
-  end
-  redis.call('HDEL', lock_key, claim.token)
-  if claim.permits > 1 then
+  write_shared(claim, 'HDEL', claim.token)
+  if claim.permits > 1 and held.extra then
     held.extra = held.extra - (claim.permits - 1)
-    save_header()
+    write_shared(claim, 'HSET', HEADER, header_text())
   end
 end
 
@@ -59,7 +73,7 @@ local function save_holder(claim)
   local _, last = hold_ends(claim)
   local look, record = next_look(claim) or now, encode(claim)
   if claim.mode == 'exclusive' then
-    if held.backed then delete_if_emptied() end
+    if held.backed and not claim.backed then delete_if_emptied() end
     held.mode, held.look, held.sole, held.emptied = claim.mode, look, claim, false
     if claim.backed then redis.call('SET', backup_key, record) end
     return redis.call('SET', lock_key, record, 'PXAT', text(last))
@@ -67,14 +81,8 @@ local function save_holder(claim)
   delete_if_emptied()
   held.look = math.min(held.look or look, look)
   held.soonest = held.cursor ~= '0' and math.min(held.soonest or look, look) or nil
-  redis.call('HSET', lock_key, claim.token, record)
-  save_header()
-  if claim.backed then
-    redis.call('SET', backup_key, 'shared')
-    return redis.call('PERSIST', lock_key)
-  end
-  local left = redis.call('PTTL', lock_key)
-  if (left >= 0 or held.count == 1) and now + left < last then
+  write_shared(claim, 'HSET', claim.token, record, HEADER, header_text())
+  if held.key == lock_key and now + redis.call('PTTL', lock_key) < last then
     redis.call('PEXPIREAT', lock_key, text(last))
   end
 end
@@ -99,7 +107,7 @@ end
 local function find_holder(token)
   if held.sole then return held.sole.token == token and held.sole or nil end
   if held.count == 0 or held.mode == 'foreign' then return nil end
-  local record = redis.call('HGET', lock_key, token)
+  local record = redis.call('HGET', held.key, token)
   return record and decode(record) or nil
 end
 
@@ -108,8 +116,8 @@ local function page_of_holders(cursor)
   if held.sole then return {held.sole}, '0' end
   local claims, seen = {}, {}
   if held.count == 0 or held.mode == 'foreign' then return claims, '0' end
-  local page = held.count > PAGE and redis.call('HSCAN', lock_key, cursor, 'COUNT', PAGE)
-    or {'0', redis.call('HVALS', lock_key)}
+  local page = held.count > PAGE and redis.call('HSCAN', held.key, cursor, 'COUNT', PAGE)
+    or {'0', redis.call('HVALS', held.key)}
   for _, field in ipairs(page[2]) do
     local claim = decode(field)
     if claim and not seen[claim.token] then
@@ -133,11 +141,13 @@ local function foreign_ttl()
 end
 
 local function load_shared(header)
-  held.count = redis.call('HLEN', lock_key) - 1
+  held.count = redis.call('HLEN', held.key) - 1
+  if held.count == 0 then return set_emptied(true) end -- a backup whose holders have all left
   local mode, look, extra = header:match(' permits (%d+) (%d+) (%d+)')
   if not mode then mode, look = header:match('(%S+) (%d+)') end
   held.mode, held.look, held.extra = mode, tonumber(look), extra and tonumber(extra)
-  if mode == '0' then -- an older script has let in a claim of several permits, and so no other
+  if mode == 'foreign' then -- an older script has let in a claim of several permits, and so no other
+    held.mode = nil
     local claim = page_of_holders('0')[1]
     held.mode, held.extra = claim.mode, claim.permits - 1
   end
@@ -149,8 +159,9 @@ end
 local function load_holders()
   local value = redis.pcall('GET', lock_key)
   if not value then
-    value = backup_key and redis.call('GET', backup_key)
-    if not value or value == 'shared' then return end
+    value = backup_key and redis.pcall('GET', backup_key)
+    if not value then return end
+    held.key = backup_key
   end
   if type(value) == 'string' then
     local claim = decode(value)
@@ -159,9 +170,9 @@ local function load_holders()
     held.look = claim and (next_look(claim) or now) or now + POLL
     return
   end
-  local header = redis.pcall('HGET', lock_key, HEADER)
+  local header = redis.pcall('HGET', held.key, HEADER)
   if type(header) == 'string' then return load_shared(header) end
-  local key_type = redis.call('TYPE', lock_key).ok
+  local key_type = redis.call('TYPE', held.key).ok
   if key_type == 'string' then return value end
   if key_type == 'hash' and header then return header end
   return redis.error_reply('NOTALOCK ' .. key_type)

@@ -8,7 +8,7 @@
 -- processes are told to look at once, and their requests carry on with it.
 --
 -- Invariant: no process's alarm is later than the time at which the queue may next move with no
--- push to say so.
+-- push to say so. If more than STEPS processes wait, that many are told, and any one can move it.
 
 local queue_key, waiters_key, alarms_key, renewals_key = KEYS[4], KEYS[5], KEYS[6], KEYS[7]
 local STEPS = 64
@@ -30,10 +30,12 @@ end
 -- A mutex, a read-write lock and a semaphore differ only here.
 local function fits(claim)
   if held.count == 0 then return true end
+  -- Only backed claims are renewed in the backup key, and none may prolong one that is just stale.
+  if held.key == backup_key and (not claim.backed or held.look <= now) then return false end
   local limit = tonumber(claim.mode)
   if not limit then return claim.mode == 'read' and held.mode == 'read' end
   if not tonumber(held.mode) then return false end
-  -- Weights and older claims never meet: see save_header.
+  -- Weights and older claims never meet: see header_text.
   if (claim.permits > 1 and not held.extra) or (claim.is_older and (held.extra or 0) > 0) then
     return false
   end
@@ -106,7 +108,7 @@ local function drop_expired_holders()
   if held.count == 0 or held.sole then return end
   held.cursor, held.soonest = cursor, soonest
   if cursor == '0' then held.look, held.soonest = soonest or now, nil end
-  save_header()
+  redis.call('HSET', held.key, HEADER, header_text())
 end
 
 -- Grants from the front while claims fit. Returns nil if nobody is left or the lock is taken
