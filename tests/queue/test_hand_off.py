@@ -15,14 +15,14 @@ from tests.support.waiting import queued
 async def trusting(proxy):
     """A store behind the proxy that needs no replica, and so may enter on a push alone."""
     async with proxy.client() as client:
-        yield Store(client, replicas=0)
+        yield Store(client, replicas=0, restart_grace=0)
 
 
 async def test_a_release_while_a_waiter_subscribes_is_not_missed(proxy, name, rival):
     async with proxy.client() as client:
         async with rival():
             subscribing = proxy.expect(b"SUBSCRIBE")
-            waiter = Visitor(Lock(client, name, ttl=LONG))
+            waiter = Visitor(Lock(Store(client, restart_grace=0), name, ttl=LONG))
             await subscribing
             proxy.hold_replies()
         proxy.release()

@@ -1,0 +1,250 @@
+"""The first release, in another process, shares names with this one."""
+
+import asyncio
+import json
+from collections import Counter
+from contextlib import AsyncExitStack
+from functools import partial
+from itertools import groupby
+
+import pytest
+
+from asynclock import Lock, LockLost, LockTimeout, RWLock, Semaphore, Store
+from tests.queue.processes import Failed, process
+from tests.queue.worker import Worker
+from tests.support.actors import LONG, cycle, soon
+from tests.support.steps import join_queue, key_of, lost, renewed
+from tests.support.waiting import eventually, queued
+
+pytest.importorskip("redis", minversion="8", reason="the first release needs redis-py 8")
+
+evicting = pytest.mark.server("--maxmemory", "8mb", "--maxmemory-policy", "volatile-lru")
+on_both_servers = pytest.mark.parametrize(
+    "policy", ["noeviction", pytest.param("volatile-lru", marks=evicting)]
+)
+TURNS = 25
+
+
+@pytest.fixture
+async def old(server, first_release):
+    async with process(server, code=first_release, allow_eviction=True) as old:
+        yield old
+
+
+async def contend(old, servers, old_locks, new_locks, limit=None, **options):
+    """Run both sides until each kind of lock has had its turns, and check what they logged."""
+    admin, new = servers[0].admin, Worker([server.url for server in servers], options)
+    sides = {"old": old_locks, "new": new_locks}
+    roles = {(side, k, o.get("permits", 1)) for side in sides for k, _, o in sides[side]}
+    log = []
+
+    def has_had_enough():
+        log.extend(map(json.loads, admin.lrange("log", len(log), -1)))
+        entries = [(side, kind, n) for event, side, _, kind, n, _ in log if event == "enter"]
+        turns, changes = Counter(entries), len(list(groupby(side for side, _, _ in entries)))
+        return running.done() or min(changes, *(turns[role] for role in roles)) >= TURNS
+
+    async with AsyncExitStack() as stack:
+        for client in new.clients:
+            stack.push_async_callback(client.aclose)
+        running = asyncio.gather(old.contend("old", old_locks), new.contend("new", new_locks))
+        try:
+            await eventually(has_had_enough, timeout=60)
+        finally:
+            admin.set("stop", 1)
+            await soon(running)
+
+    inside, newest, newest_when_asked, shared_across = {}, 0, {}, False
+    for event, side, visit, kind, weight, fence in log:
+        if event == "ask":
+            newest_when_asked[visit] = newest
+        elif event == "exit":
+            del inside[visit]
+        else:
+            inside[visit] = side, kind, weight
+            sides_inside, kinds, weights = zip(*inside.values(), strict=True)
+            shared_across |= len(set(sides_inside)) == 2
+            assert set(kinds) == {"read"} or sum(weights) <= (limit or 1), inside
+            assert fence > (newest_when_asked[visit] if limit or kind == "read" else newest)
+            newest = max(newest, fence)
+    fences = [fence for event, *_, fence in log if event == "enter"]
+    assert len(set(fences)) == len(fences)
+    return shared_across
+
+
+def of(kind, name="name", **options):
+    return [kind, name, {"ttl": LONG} | options]
+
+
+CONTESTS = {
+    "Lock": ([of("Lock")] * 3, None),
+    "Semaphore": ([of("Semaphore", limit=3)] * 4, 3),
+    "RWLock": ([of("read"), of("read"), of("read"), of("write")], None),
+    "MultiLock": (
+        [of("MultiLock", ["a", "b"]), of("MultiLock", ["c", "b"]), of("Lock", "b")],
+        None,
+    ),
+    "Election": ([of("Election")] * 2, None),
+    "two-step grants": ([of("Lock", stall_grace=1), of("Lock", min_hold=0.005)], None),
+}
+
+
+@on_both_servers
+@pytest.mark.parametrize("primitive", CONTESTS)
+async def test_the_releases_exclude_each_other_and_take_turns(server, old, primitive, policy):
+    locks, limit = CONTESTS[primitive]
+    shared_across = await contend(old, [server], locks, locks, limit)
+    assert shared_across == (primitive in ("Semaphore", "RWLock"))
+
+
+async def test_the_releases_exclude_each_other_on_a_quorum(servers, first_release):
+    locks = [of("Lock", ttl=10)] * 2
+    async with process(*servers, code=first_release, restart_grace=None) as old:
+        await contend(old, servers, locks, locks, restart_grace=0)
+
+
+@on_both_servers
+async def test_weighted_permits_and_older_users_share_a_semaphore(server, old, policy):
+    light = of("Semaphore", limit=4)
+    heavy = [of("Semaphore", limit=4, permits=permits) for permits in (2, 3, 4)]
+    await contend(old, [server], [light] * 3, [light, *heavy], limit=4)
+
+
+async def test_an_older_user_waits_behind_weighted_permits_that_an_older_script_let_in(redis, old):
+    make = partial(Semaphore, redis, "name", 4, ttl=LONG)
+    fence = await old.acquire("Semaphore", "name", limit=4, ttl=LONG)
+    first, second = await join_queue(make(permits=4)), await join_queue(make(permits=4), 2)
+    await old.release(fence)
+    async with await soon(first):
+        with pytest.raises(Failed, match="LockTimeout"):
+            await old.acquire("Semaphore", "name", limit=4, wait=0)
+        third = old.acquire("Semaphore", "name", limit=4, ttl=LONG)
+        await queued(make(), 2)
+    async with await soon(second) as lease:
+        assert not third.done()
+    assert await soon(third) > lease.fence
+
+
+@evicting
+async def test_an_older_readers_short_ttl_does_not_end_a_longer_hold(redis, old):
+    async with RWLock(redis, "name", ttl=LONG).read():
+        await old.release(await old.acquire("read", "name", ttl=1))
+        with pytest.raises(Failed, match="LockTimeout"):
+            await old.acquire("write", "name", wait=1.3)
+
+
+@on_both_servers
+async def test_waits_longer_than_the_ttl_end_in_turn_on_both_sides(redis, old, policy):
+    lock, entered = Lock(redis, "name", ttl=1.5), []
+
+    async def visit(side):
+        if side == "new":
+            return entered.append(await cycle(lock))
+        entered.append(fence := await old.acquire("Lock", "name", ttl=1.5))
+        await old.release(fence)
+
+    holder = await old.acquire("Lock", "name", ttl=1.5)
+    visits = []
+    for side in ["new", "new", "old", "new", "old", "new"]:
+        visits.append(asyncio.create_task(visit(side)))
+        await queued(lock, len(visits))
+    await asyncio.sleep(2)
+    assert not entered
+    assert len((await lock.inspect()).waiters) == len(visits)
+    await old.release(holder)
+    await soon(asyncio.gather(*visits))
+    assert len({holder, *entered}) == len(visits) + 1
+    assert holder < min(entered)
+
+
+@on_both_servers
+@pytest.mark.parametrize("kind", ["write", "read"])
+async def test_each_reads_and_revokes_the_others_holders(redis, old, kind, policy):
+    rw = RWLock(redis, "name", ttl=LONG)
+    lease = await getattr(rw, kind)().acquire()
+    mode = {"write": "exclusive"}.get(kind, kind)
+    waiter = old.acquire("write", "name", ttl=LONG)
+    await queued(rw, 1)
+    snapshot = await old.inspect("name")
+    assert [(each["fence"], each["mode"]) for each in snapshot["holders"]] == [(lease.fence, mode)]
+    assert len(snapshot["waiters"]) == 1
+    assert await old.names() == ["name"]
+    assert await old.revoke("name")
+    assert not waiter.done()
+    assert "revoked" in await lost(lease)
+    await old.release(await soon(waiter))
+
+    fence = await old.acquire(kind, "name", ttl=LONG)
+    waiter = await join_queue(rw.write())
+    ((holder,),) = [snapshot.holders async for snapshot in Store(redis).locks()]
+    assert (holder.fence, holder.mode, holder.label, holder.permits) == (fence, mode, None, 1)
+    assert len((await old.inspect("name"))["waiters"]) == 1
+    assert not await rw.revoke(fence=fence + 1)
+    assert await rw.revoke(fence=fence)
+    await soon(old.wait_lost(fence))
+    with pytest.raises(Failed, match="revoked"):
+        await old.release(fence)
+    await (await soon(waiter)).release()
+
+
+@pytest.mark.parametrize("label", ["any \0 text\n \N{SNOWMAN}", "not unicode: \udcff"], ids=ascii)
+async def test_the_older_release_reads_a_holder_with_any_label(redis, old, label):
+    async with Lock(redis, "name", label=label) as lease:
+        assert [each["fence"] for each in (await old.inspect("name"))["holders"]] == [lease.fence]
+
+
+async def test_a_label_outlasts_a_hand_off_by_an_older_script(redis, old):
+    lock = Lock(redis, "name", ttl=LONG, label="job 7\0 of 9")
+    fence = await old.acquire("Lock", "name", ttl=LONG)
+    waiter = await join_queue(lock)
+    await old.release(fence)
+    async with await soon(waiter):
+        assert [holder.label for holder in (await lock.inspect()).holders] == ["job 7\0 of 9"]
+
+
+@on_both_servers
+@pytest.mark.parametrize(("kind", "options"), [("Lock", {}), ("Semaphore", {"limit": 1})])
+async def test_a_detached_hold_keeps_the_older_release_out(redis, old, kind, options, policy):
+    lock = Semaphore(redis, "name", 1) if options else Lock(redis, "name")
+    ticket = await (await lock.acquire()).detach(ttl=LONG)
+    waiter = old.acquire(kind, "name", ttl=LONG, **options)
+    await queued(lock, 1)
+    assert len((await old.inspect("name"))["holders"]) == 1
+    lease = await lock.resume(ticket)
+    assert not waiter.done()
+    await lease.detach(ttl=0.3)
+    assert (fence := await soon(waiter)) > lease.fence
+    await old.release(fence)
+
+    ticket = await (await lock.acquire()).detach(ttl=LONG)
+    assert await old.revoke("name")
+    with pytest.raises(LockLost):
+        await lock.resume(ticket)
+
+
+@evicting
+@pytest.mark.parametrize("kind", ["write", "read"])
+async def test_a_grant_by_an_older_script_is_safe_from_eviction_too(server, redis, old, kind):
+    fence = await old.acquire("write", "name", ttl=LONG)
+    waiter = await join_queue(getattr(RWLock(redis, "name", ttl=3), kind)())
+    await old.release(fence)
+    async with await soon(waiter) as lease:
+        assert server.admin.delete(key_of("name"))  # as an eviction would
+        with pytest.raises(LockTimeout):
+            await Lock(Store(redis), "name", wait=0).acquire()
+        await renewed(3, lease)
+
+
+@on_both_servers
+async def test_a_dead_holder_of_either_release_passes_the_lock_to_the_other(
+    server, redis, old, policy
+):
+    async with process(server) as new:
+        first = await new.acquire("Semaphore", "name", limit=3, permits=3, ttl=1)
+        waiter = old.acquire("Semaphore", "name", limit=3, ttl=1)
+        await queued(Lock(redis, "name"), 1)
+    assert (second := await soon(waiter)) > first
+    waiter = await join_queue(Semaphore(redis, "name", 3, permits=3, ttl=LONG))
+    await old.kill()
+    async with await soon(waiter) as lease:
+        assert lease.fence > second
