@@ -5,12 +5,12 @@ ARGS ?=
 
 BIN = $(VENV)/bin
 
-.PHONY: demo test matrix matrix-slice lint bench simulate redis-server
+.PHONY: demo test matrix matrix-slice lint bench simulate redis-server postgresql
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python docs/examples/flash_sale.py $(ARGS)
 
-test: $(VENV)/installed-dev redis-server
+test: $(VENV)/installed-dev redis-server postgresql
 	$(BIN)/python -m pytest -n 4 $(ARGS)
 
 # One leg, or some tests: make matrix ARGS="--leg valkey-py tests/queue"
@@ -53,5 +53,18 @@ redis-server:
 		brew install redis; \
 	else \
 		echo "redis-server is missing, and there is no apt-get or brew: put it on PATH." >&2; \
+		exit 1; \
+	fi
+
+# For the test of the fencing recipe, which starts a server of its own.
+postgresql:
+	@if command -v initdb >/dev/null || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1; then :; \
+	elif command -v apt-get >/dev/null; then \
+		echo "PostgreSQL is missing: installing it with apt-get, which may also start it as a service."; \
+		if [ "$$(id -u)" = 0 ]; then sudo=; else sudo=sudo; fi; \
+		$$sudo apt-get update -qq && \
+		$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends postgresql; \
+	else \
+		echo "PostgreSQL is missing, and there is no apt-get: put its initdb on PATH." >&2; \
 		exit 1; \
 	fi

@@ -4,7 +4,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from itertools import accumulate
 
 import httpx2
@@ -17,21 +17,6 @@ from tests.manual.test_packaging import ROOT, python
 from tests.support.waiting import eventually
 
 EXAMPLES = ROOT / "docs/examples"
-
-
-@pytest.fixture
-def environment(server):
-    return {**os.environ, "REDIS_URL": server.url}
-
-
-@pytest.fixture
-def run(environment):
-    def run(example):
-        result = python("-W", "error", EXAMPLES / example, env=environment)
-        assert "Traceback" not in result.stderr
-        return result.stdout.splitlines()
-
-    return run
 
 
 def most_at_once(lines):
@@ -109,6 +94,26 @@ async def test_the_fastapi_example_charges_once(environment, redis):
         assert sorted(response.json()["refunded"] for response in refunds) == [False, True]
         items = await asyncio.gather(*(c.post("/orders/2/items") for _ in range(3)))
         assert sorted(response.json()["items"] for response in items) == [1, 2, 3]
+
+
+async def test_the_fastapi_example_has_one_leader_and_is_ready_only_with_redis(environment, server):
+    def replica():
+        port = free_port()
+        return serving(environment, port, "-m", "uvicorn", "fastapi_app:app", f"--port={port}")
+
+    async def leads(client):
+        return (await client.get("/ready")).json()["leader"]
+
+    async with AsyncExitStack() as later:
+        async with replica() as first:
+            await eventually(lambda: leads(first))
+            second = await later.enter_async_context(replica())
+            assert (await leads(first), await leads(second)) == (True, False)
+            assert server.admin.get("reminders") == "1"
+        await eventually(lambda: leads(second))
+        await eventually(lambda: server.admin.get("reminders") == "2")
+        server.kill()
+        assert (await second.get("/ready")).status_code == 503
 
 
 async def test_the_aiohttp_example_charges_once(environment, redis):
