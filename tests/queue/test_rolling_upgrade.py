@@ -213,7 +213,8 @@ async def test_a_detached_hold_keeps_the_older_release_out(redis, old, kind, opt
     lease = await lock.resume(ticket)
     assert not waiter.done()
     await lease.detach(ttl=0.3)
-    assert (fence := await soon(waiter)) > lease.fence
+    fence = await soon(waiter)
+    assert fence > lease.fence
     await old.release(fence)
 
     ticket = await (await lock.acquire()).detach(ttl=LONG)
@@ -243,7 +244,8 @@ async def test_a_dead_holder_of_either_release_passes_the_lock_to_the_other(
         first = await new.acquire("Semaphore", "name", limit=3, permits=3, ttl=1)
         waiter = old.acquire("Semaphore", "name", limit=3, ttl=1)
         await queued(Lock(redis, "name"), 1)
-    assert (second := await soon(waiter)) > first
+    second = await soon(waiter)
+    assert second > first
     waiter = await join_queue(Semaphore(redis, "name", 3, permits=3, ttl=LONG))
     await old.kill()
     async with await soon(waiter) as lease:

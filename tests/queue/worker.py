@@ -6,6 +6,7 @@ functions below, as JSON, and is answered by a line of output once that call has
 
 import asyncio
 import json
+import logging
 import sys
 from dataclasses import asdict
 from itertools import count
@@ -116,4 +117,5 @@ async def main():
 
 
 if __name__ == "__main__":
+    logging.getLogger("asynclock").setLevel(logging.ERROR)
     asyncio.run(main())
