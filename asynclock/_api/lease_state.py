@@ -32,6 +32,11 @@ class Body(Protocol):
         """The lease is lost. Called on the hold's event loop."""
 
 
+class Watcher(Protocol):
+    def on_change(self, state: "LeaseState") -> None:
+        """Called on the hold's event loop."""
+
+
 class LeaseState:
     """Invariants:
 
@@ -42,7 +47,7 @@ class LeaseState:
 
     __slots__ = (
         "_ended", "_expired", "_handle", "noticed", "bodies", "given_up", "hold", "is_away",
-        "listeners", "release_called", "request", "trace",
+        "release_called", "request", "trace", "watcher",
     )  # fmt: skip
 
     leased = True
@@ -53,7 +58,7 @@ class LeaseState:
         self.trace = trace
         self.bodies: list[Body] = []
         self.given_up: Loss | None = None  # how the program itself ended the lease
-        self.listeners: tuple[Callable[[LockLost], object], ...] = ()  # the threads' `on_lost`
+        self.watcher: Watcher | None = None
         self.release_called = self.is_away = self._expired = self.noticed = False
         self._ended: asyncio.Event | None = None
         self._handle: weakref.ref[object] | None = None
@@ -78,6 +83,8 @@ class LeaseState:
                 self._ended.set()
         if self.trace is not None and (hold.settled or (hold.loss and not self.bodies)):
             self._end_trace(hold.loss)
+        if self.watcher is not None:
+            self.watcher.on_change(self)
         if hold.settled:
             hold.owner = self._handle = None  # no cycle for the garbage collector to find
 

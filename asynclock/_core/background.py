@@ -51,11 +51,15 @@ class Background:
         self, job: Callable[[], Coroutine[Any, Any, None]], context: Context | None = None
     ) -> None:
         """`submit` for a job with no outcome. Jobs start in the order of their posting."""
+        self.post(partial(self._begin, job, context))
+
+    def post(self, function: Callable[[], object]) -> None:
+        """Call a plain function on the loop, in order with the starts of jobs."""
         with self._lock:
             self._posted += 1
             if self._loop is None:
                 self._loop = self.start_loop()
-            self._loop.call_soon_threadsafe(self._begin, job, context, context=Context())
+            self._loop.call_soon_threadsafe(function, context=Context())
 
     def start_loop(self) -> asyncio.AbstractEventLoop:
         loop = _Loop(new_selector())
@@ -67,18 +71,19 @@ class Background:
         loop.stop()
 
     def _begin(self, job: Callable[[], Coroutine[Any, Any, None]], context: Context | None) -> None:
-        task = asyncio.Task(job(), name="asynclock background", context=context)
-        self._tasks.add(task)
-        task.add_done_callback(self._finish)
+        async def run() -> None:
+            try:
+                await job()
+            finally:
+                self._tasks.discard(task)
+                self._linger()
 
-    def _finish(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        if not self._tasks and self._lingering is not task.get_loop():
-            self._linger()
+        task = asyncio.Task(run(), name="asynclock background", context=context)
+        self._tasks.add(task)
 
     def _linger(self) -> None:
         loop = asyncio.get_running_loop()
-        if self._lingering is not loop:
+        if self._lingering is not loop and not self._tasks:
             self._lingering = loop
             loop.call_later(timing.STANDBY_LINGER, self._stop_if_idle, self._posted)
 
@@ -91,7 +96,7 @@ class Background:
             elif posted == self._posted and not self._tasks:
                 self._loop = None
                 self.stop_loop(loop)
-            elif not self._tasks:
+            else:
                 self._linger()
 
 

@@ -3,23 +3,20 @@
 import asyncio
 import sys
 import threading
-from collections.abc import Callable
 from functools import partial
 from itertools import count
 from sys import _getframe
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
-from ..._core import background, timing
-from ..._core.errors import LockLost, Loss, LossKind, shorten
+from ..._core import background
+from ..._core.errors import Loss, LossKind
 from ..._core.hold import LEAVING, STALLED
-from ..._core.os_threads import start_thread
-from ..._core.telemetry import Trace, log
+from ..._core.os_threads import Wakeup
+from ..._core.telemetry import Trace
 from ..exits import Exit, ExitMethod
 from ..lease_state import LeaseState
-from .calls import call
-
-OnLost = Callable[[LockLost], object]
+from .messenger import OnLost, messenger_of
 
 _THREAD_ENDED = Loss(
     LossKind.released, "the thread that entered its block ended without leaving it"
@@ -105,18 +102,21 @@ class Block:
 
     def listen(self, on_lost: OnLost | None) -> None:
         """Add a reentrant lock's own `on_lost`, for the length of this block."""
-        if on_lost not in self.state.listeners and on_lost is not None:
+        listeners = messenger_of(self.state).listeners
+        if on_lost is not None and on_lost not in listeners and self.state.remaining():
             self._on_lost = on_lost
-            self.state.listeners += (on_lost,)
+            listeners.append(on_lost)
 
     def interrupt(self) -> None:
-        """A thread is not interrupted. `attend` calls `on_lost`."""
+        """A thread is not interrupted. The messenger calls `on_lost`."""
 
     def exit(self, error: BaseException | None) -> None:
         try:
             if self._span is not None and self._thread == threading.get_ident():
                 self._span[0].exited(self._span[1])
-            call(self.leave, cancellable=False)
+            with Wakeup() as wakeup:
+                background.current().post(partial(self.leave, None, wakeup))
+                wakeup.wait()
         except BaseException:
             self.abandon(None)
             raise
@@ -127,24 +127,39 @@ class Block:
         """Leave without waiting. The garbage collector calls this, on any thread."""
         if self._background is background.current() and not sys.is_finalizing():
             self.open = False
-            self._background.spawn(partial(self.leave, loss))
+            self._background.post(partial(self.leave, loss))
+            self.watch = None  # a signal's exception would be lost in its callback
 
-    async def leave(self, loss: Loss | None = None) -> None:
+    def leave(self, loss: Loss | None = None, wakeup: Wakeup | None = None) -> None:
+        """On the background loop. `wakeup` is set when there is no more to wait for."""
         self.open = False
         self.watch = self.lease = None
-        state: LeaseState | None = vars(self).get("state")
-        if state is None or self not in state.bodies:
-            return
+        try:
+            if self._let_go(loss) and not self.state.hold.settled:
+                messenger_of(self.state).on_settled, wakeup = wakeup, None
+        finally:
+            if wakeup is not None:
+                wakeup.set()
+
+    def _let_go(self, loss: Loss | None) -> bool:
+        """Returns whether that has started a release."""
+        if not hasattr(self, "state") or self not in (state := self.state).bodies:
+            return False
         state.bodies.remove(self)
-        if state.bodies and state.remaining():
-            state.listeners = tuple(each for each in state.listeners if each is not self._on_lost)
+        if self._on_lost in (listeners := messenger_of(state).listeners):
+            listeners.remove(self._on_lost)
         if state.bodies:
             if not state.remaining() and not state.given_up:
                 state.lose(state.loss() or STALLED)
+        elif state.hold.loop is not asyncio.get_running_loop():  # lost long ago, or a parent's
+            if state.given_up is None:
+                state.let_go_from_outside()
         elif state.hold.state is not LEAVING:
             if loss is not None:
                 state.lose(loss)
-            await state.release()
+            state.let_go()
+            return True
+        return False
 
 
 class ThreadExit(Exit):
@@ -188,21 +203,3 @@ def _match_by_thread(manager: object) -> Block:
     block = found[-1]
     blocks.remove(block)
     return block
-
-
-async def attend(state: LeaseState) -> None:
-    """Keep the background loop running for as long as a lease needs it."""
-    await state.wait_ended()
-    if state.loss() is not None or (state.given_up and state.hold.state is not LEAVING):
-        for on_lost in state.listeners:
-            # On a thread of its own, where it may block or take locks and delay no renewal.
-            start_thread(partial(_tell, on_lost, state), "asynclock on_lost")
-    while state.bodies and state.hold.state is not LEAVING:
-        await asyncio.sleep(timing.POLL)
-
-
-def _tell(on_lost: OnLost, state: LeaseState) -> None:
-    try:
-        on_lost(state.error())
-    except Exception:
-        log.warning("on_lost of lock %r failed", shorten(state.request.name), exc_info=True)

@@ -22,7 +22,6 @@ class Call(Generic[T]):
 
     Args:
         undo: Gives back a result that the thread will never use.
-        then: Goes on in the job's task once the thread has the result.
         cancellable: Whether abandoning the call cancels the job.
     """
 
@@ -31,10 +30,9 @@ class Call(Generic[T]):
         job: Callable[[], Awaitable[T]],
         *,
         undo: Callable[[T], Awaitable[object]] | None = None,
-        then: Callable[[T], Awaitable[object]] | None = None,
         cancellable: bool = True,
     ) -> None:
-        self._job, self._undo, self._then = job, undo, then
+        self._job, self._undo = job, undo
         self._cancellable = cancellable
         self._task: asyncio.Task[Any] | None = None  # while the job runs
         self._results: list[T] = []
@@ -63,16 +61,12 @@ class Call(Generic[T]):
     async def _run(self, wakeup: Wakeup) -> None:
         self._task = asyncio.current_task()
         try:
-            result = await self._job()
-            self._results.append(result)
+            self._results.append(await self._job())
         except BaseException as error:
             self._error, self._failed = error, True
-            return
         finally:
             self._task = None
             wakeup.set()
-        if self._then is not None:
-            await self._then(result)
 
     async def _withdraw(self, wakeup: Wakeup) -> None:
         """Jobs start in the order of their posting, so `_run` has started, or never will."""

@@ -20,9 +20,9 @@ from ..lease_state import LeaseState
 from ..primitive import request_of
 from ..request import Request, refuse_options
 from ..stores import Servers
-from .blocks import OnLost
 from .calls import call, refuse_event_loop
 from .lease import Lease
+from .messenger import OnLost, messenger_of
 from .primitives import Single, check_on_lost, servers_of
 
 T = TypeVar("T")
@@ -54,6 +54,7 @@ class _Candidacy(Single):
             self._waiting.cancel()
         if self._latest is not None and self._latest.remaining():
             self._latest.wind_down(_STOPPED)
+            messenger_of(self._latest).tell(self._latest)
 
 
 class Election:

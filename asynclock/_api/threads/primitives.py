@@ -21,9 +21,10 @@ from ..lease_state import LeaseState, calling_place, check_ticket, obtain
 from ..primitive import ServersOf, request_of
 from ..request import CommonOptions, Request, refuse_options
 from ..stores import Servers, Store, backend_of, client_of
-from .blocks import Block, Caller, OnLost, ThreadExitMethod, attend, current_caller
+from .blocks import Block, Caller, ThreadExitMethod, current_caller
 from .calls import Call, call, refuse_event_loop
 from .lease import Lease
+from .messenger import Messenger, OnLost
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -158,16 +159,17 @@ class Primitive:
                 if once:
                     nesting.refuse_deadlock(request, "thread")
                 raise
-            if self._on_lost is not None:
-                state.listeners = (self._on_lost,)
+            state.watcher = Messenger(self._on_lost)
             if block is not None:
                 block.join(state)
             return state
 
         async def give_back(state: LeaseState) -> None:
-            await (state.release() if block is None else block.leave())
+            if block is not None:
+                block.leave()
+            await state.release()
 
-        return Call(take, undo=give_back, then=attend)
+        return Call(take, undo=give_back)
 
     async def _obtain(self, terms: Terms, thread_name: str, ticket: str | None) -> LeaseState:
         return await obtain(self._request, terms, thread_name, ticket)

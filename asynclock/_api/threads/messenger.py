@@ -1,0 +1,46 @@
+"""Tells threads what has become of a lease.
+
+Nothing here keeps the background loop running. The standby does, for as long as any claim lasts.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import cast
+
+from ..._core.errors import LockLost, shorten
+from ..._core.os_threads import Wakeup, start_thread
+from ..._core.telemetry import log
+from ..lease_state import LeaseState
+
+OnLost = Callable[[LockLost], object]
+
+
+class Messenger:
+    __slots__ = ("listeners", "on_settled")
+
+    def __init__(self, on_lost: OnLost | None) -> None:
+        self.listeners = [] if on_lost is None else [on_lost]
+        self.on_settled: Wakeup | None = None
+
+    def on_change(self, state: LeaseState) -> None:
+        if state.hold.loss is not None and state.given_up is None:
+            self.tell(state)
+        if state.hold.settled and (wakeup := self.on_settled) is not None:
+            self.on_settled = None
+            wakeup.set()
+
+    def tell(self, state: LeaseState) -> None:
+        """Each on a thread of its own, where it may block or take locks and delay no renewal."""
+        while self.listeners:
+            start_thread(partial(_call, self.listeners.pop(), state), "asynclock on_lost")
+
+
+def messenger_of(state: LeaseState) -> Messenger:
+    return cast(Messenger, state.watcher)
+
+
+def _call(on_lost: OnLost, state: LeaseState) -> None:
+    try:
+        on_lost(state.error())
+    except Exception:
+        log.warning("on_lost of lock %r failed", shorten(state.request.name), exc_info=True)
