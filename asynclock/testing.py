@@ -43,7 +43,7 @@ class FakeStore(Store):
 
     def __init__(self) -> None:
         server = fakeredis.FakeServer()
-        super().__init__(fakeredis.FakeAsyncRedis(server=server))
+        super().__init__(fakeredis.FakeRedis(server=server))
         self._neighbour = fakeredis.FakeRedis(server=server)
 
     def lose(self, name: str) -> None:

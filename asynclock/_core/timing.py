@@ -39,6 +39,7 @@ LONGEST_REPLICA_WAIT = 0.5
 # The process
 HEARTBEAT = 0.05
 OVERDUE_AFTER = 0.1  # an event loop whose heartbeat is this old stands still
+PLANNED_WITHIN = 3 * HEARTBEAT  # a new claim's later timers are left to the next heartbeat
 STANDBY_LINGER = 1.0
 
 # Connections

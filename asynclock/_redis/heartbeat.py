@@ -9,20 +9,28 @@ from .._core import clock, timing
 
 
 class Heartbeat:
-    """Beats while `is_needed()`. The standby reads it from its own thread."""
+    """Beats until `on_beat` returns False. The standby reads it from its own thread."""
 
-    __slots__ = ("_context", "_is_needed", "_loop", "_stood_still", "beating", "last", "thread")
+    __slots__ = ("_context", "_on_beat", "_loop", "_stood_still", "beating", "last", "thread")
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, is_needed: Callable[[], bool]) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, on_beat: Callable[[float], bool]) -> None:
         self._loop = loop
-        self._is_needed = is_needed
+        self._on_beat = on_beat
         self._context = Context()
         self._stood_still = 0.0
         self.beating = False
         self.last = clock.now()
         self.thread = get_ident()
 
-    def start(self, now: float) -> None:
+    def keep_beating(self, now: float) -> float:
+        """Returns `stood_still`."""
+        if not self.beating:
+            self._start(now)
+        return (
+            self.stood_still(now) if now - self.last > timing.OVERDUE_AFTER else self._stood_still
+        )
+
+    def _start(self, now: float) -> None:
         self.beating, self.last, self.thread = True, now, get_ident()
         self._loop.call_later(timing.HEARTBEAT, self._beat, context=self._context)
 
@@ -38,7 +46,7 @@ class Heartbeat:
     def _beat(self) -> None:
         now = clock.now()
         self._stood_still = self.stood_still(now)
-        if self._is_needed():
-            self.start(now)
+        if self._on_beat(now):
+            self._start(now)
         else:
             self.beating = False

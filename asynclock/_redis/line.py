@@ -46,6 +46,9 @@ class Line:
     def first(self) -> Waiter:
         return next(iter(self.waiters))
 
+    def is_led_by(self, waiter: object) -> bool:
+        return self.first is waiter
+
     def add(self, waiter: Waiter, place: int, sent: float, ttl: float) -> None:
         self.waiters[waiter] = None
         if place > self.last_place:

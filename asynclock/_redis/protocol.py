@@ -7,10 +7,10 @@ docs/keys.md describes what is stored.
 import re
 from base64 import b32encode
 from binascii import crc_hqx
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
 from hashlib import sha1
-from itertools import product
+from itertools import count, product
 from math import ceil, inf
 from typing import Any, Final, NamedTuple
 from urllib.parse import quote, unquote
@@ -115,8 +115,9 @@ def new_id() -> bytes:
     return b"n" + b32encode(clock.random.randbytes(10)).lower()
 
 
-def token_of(session_id: bytes, number: int) -> bytes:
-    return b"%b.%08x" % (session_id, number)  # in order as text, which decides between equal places
+def tokens_of(session_id: bytes) -> Iterator[bytes]:
+    """They are in order as text, which decides between waiters with equal places."""
+    return map((session_id + b".%08x").__mod__, count(1))
 
 
 def origin_of(host: str, pid: int) -> bytes:
@@ -181,11 +182,13 @@ def _read_record(record: bytes) -> _Record:
     )  # fmt: skip
 
 
-# Requests. Each is a whole EVALSHA command.
+# Requests. Each is a whole EVALSHA command, all in bytes.
 
 TRY: Final = b"try"  # take it if it is free or has been granted, and otherwise leave the queue
 QUEUE: Final = b"queue"  # stand at `place`, or at the back if that is 0, and set the alarm
 FOLLOW: Final = b"follow"  # stand behind `place`, in a line that has its alarm set already
+
+_NO_TICKET = b"-"  # no token is this
 
 SCRIPTS: Final = {s.sha: s for s in (ACQUIRE, EXTEND, RELEASE, DETACH, REVOKE, INSPECT, SWEEP)}
 
@@ -207,7 +210,8 @@ def acquire_request(
     terms = head + task_name.encode(errors="replace").replace(b"\0", b"?") + tail
     if is_plain and serial == 1 and not (place or line_ttl or ticket):
         return (b"EVALSHA", ACQUIRE.sha, b"7", *keys, token, terms, how)
-    rest: Command = (serial, place, milliseconds(line_ttl) if line_ttl else 0)
+    renewal = b"%d" % milliseconds(line_ttl) if line_ttl else b"0"
+    rest: Command = (b"%d" % serial, b"%d" % place, renewal)
     if ticket:
         rest += (ticket,)
     return (b"EVALSHA", ACQUIRE.sha, b"7", *keys, token, terms, how, *rest)
@@ -216,16 +220,16 @@ def acquire_request(
 def extend_request(
     keys: Keys, token: bytes, fence: int, backed: bool, adopt: int, restart_holds: bool
 ) -> Command:
-    count = 3 if adopt else 2 if backed else 1
-    agreed = (adopt,) if adopt else (b"",) if restart_holds else ()
-    return (b"EVALSHA", EXTEND.sha, count, *keys[:count], token, fence, *agreed)
+    used = keys[: 3 if adopt else 2 if backed else 1]
+    agreed = (b"%d" % adopt,) if adopt else (b"",) if restart_holds else ()
+    return (b"EVALSHA", EXTEND.sha, b"%d" % len(used), *used, token, b"%d" % fence, *agreed)
 
 
 def release_request(keys: Keys, token: bytes, fence: int, is_alone: bool, ticket: bytes) -> Command:
     """`is_alone` is for a plain mutex that is unlikely to have waiters."""
     if is_alone:
-        return (b"EVALSHA", RELEASE.sha, b"7", *keys, token, fence)
-    return (b"EVALSHA", RELEASE.sha, b"7", *keys, token, fence, ticket)
+        return (b"EVALSHA", RELEASE.sha, b"7", *keys, token, b"%d" % fence)
+    return (b"EVALSHA", RELEASE.sha, b"7", *keys, token, b"%d" % fence, ticket or _NO_TICKET)
 
 
 def detach_request(keys: Keys, token: bytes, fence: int, ticket: bytes, ttl: float) -> Command:
@@ -236,8 +240,9 @@ def sweep_request(keys: Keys) -> Command:
     return _request(SWEEP, keys)
 
 
-def _request(script: Script, keys: Keys, *arguments: Any) -> Command:
-    return (b"EVALSHA", script.sha, b"7", *keys, *arguments)
+def _request(script: Script, keys: Keys, *arguments: bytes | int) -> Command:
+    texts = (b"%d" % each if isinstance(each, int) else each for each in arguments)
+    return (b"EVALSHA", script.sha, b"7", *keys, *texts)
 
 
 def with_source(request: Command) -> Command:
@@ -359,8 +364,8 @@ class Revocation:
         return _request(REVOKE, self._keys, self._cursor, self._lowest, self._highest)
 
     def read_page(self, reply: list[Any]) -> None:
-        count, self._cursor, self._highest = reply
-        self.count += count
+        revoked, self._cursor, self._highest = reply
+        self.count += revoked
         self.is_complete = self._cursor == b"0"
 
 

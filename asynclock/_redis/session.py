@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+from abc import abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from math import inf
@@ -10,7 +11,7 @@ from typing import Any, Protocol
 
 from .._core import clock, timing
 from .._core.errors import Loss, LossKind
-from .._core.hold import HELD, LOST, WAITING, State
+from .._core.hold import HELD, LOST, WAITING, Hold
 from .._core.tasks import Tasks
 from .._core.watchdog import Watchdog
 from . import protocol
@@ -30,32 +31,35 @@ from .transport.failures import (
 from .transport.link import NOW, Link, User
 from .transport.router import Router
 from .transport.stream import Address
+from .transport.wakeups import Wakeups
 
 CLOSED = Loss(LossKind.closed, "its store was closed")
 
 
-class Member(Protocol):
+class Member(Hold):
     """A claim, as its session sees it."""
 
+    __slots__ = ("due", "link", "token")
+
     token: bytes
-    state: State
-    link: Link | None
+    link: Link | None  # that took its last request
     due: float
 
-    @property
-    def leased(self) -> bool: ...
-    @property
-    def guarded(self) -> bool: ...
-    @property
-    def referenced(self) -> bool: ...
+    @abstractmethod
+    def plan(self, now: float) -> None: ...
+    @abstractmethod
     def tick(self, now: float) -> None: ...
+    @abstractmethod
     def on_push(self, link: Link, word: bytes, numbers: tuple[int, ...]) -> None: ...
+    @abstractmethod
     def on_link_closed(self, error: Exception) -> None: ...
+    @abstractmethod
     def refuse(self, error: Exception) -> None: ...
-    def lose(self, loss: Loss | None = None) -> None: ...
-    def leave(self, used: bool, within: float) -> None: ...
+    @abstractmethod
     def hurry(self) -> None: ...
+    @abstractmethod
     def set_aside(self) -> None: ...
+    @abstractmethod
     def disown(self) -> None: ...
 
 
@@ -76,6 +80,20 @@ def is_kept(claim: Member) -> bool:
     return claim.state is HELD and claim.leased and claim.referenced and not claim.guarded
 
 
+class _Call:
+    __slots__ = ("future",)
+
+    def __init__(self, future: asyncio.Future[Any]) -> None:
+        self.future = future
+
+    def on_reply(self, reply: Any) -> None:
+        if not self.future.done():
+            self.future.set_result(reply)
+
+    def on_unparked(self, outcome: Exception) -> None:
+        self.on_reply(outcome)
+
+
 class Session:
     """Invariant: every claim that Redis may have is in `claims`, or else in `kept`."""
 
@@ -86,15 +104,18 @@ class Session:
         self.origin = protocol.origin_of(socket.gethostname(), os.getpid())
         self.closed = False
         self.watched = False  # by the standby, which also writes it
-        self.tokens_made = 0
+        self.tokens = protocol.tokens_of(self.id)
         self.stray_looks = 0  # pushes for a line that was not there yet
         self.next_redial = -inf
         self.claims: dict[bytes, Member] = {}
         self.kept: dict[bytes, Member] = {}  # leases that outlive the loop, left to the standby
+        # Most claims end within a heartbeat, so none is given a timer before the next one.
+        self.unplanned: dict[Member, None] = {}
         self.lines: dict[bytes, Line] = {}  # by lock key
         self.tasks = Tasks(self.loop)
         self.watchdog = Watchdog(self.tasks)
-        self.heartbeat = Heartbeat(self.loop, self.in_use)
+        self.heartbeat = Heartbeat(self.loop, self._on_beat)
+        self.wakeups = Wakeups()
         self.router = host.make_router(self)
         self.reporting = asyncio.Lock()
         self._calls = 0
@@ -106,16 +127,21 @@ class Session:
 
     def forget(self, claim: Member) -> None:
         self.claims.pop(claim.token, None)
+        self.unplanned.pop(claim, None)
         if claim.due != inf:
             self.watchdog.cancel(claim)
         if self._stops_when_unused:
             self._stop_if_unused()
 
-    def line_for(self, name: str, key: bytes) -> Line:
-        line = self.lines.get(key)
-        if line is None:
-            line = self.lines[key] = Line(self.watchdog, lambda: self.host.on_long_wait(self, name))
+    def new_line(self, name: str, key: bytes) -> Line:
+        line = self.lines[key] = Line(self.watchdog, lambda: self.host.on_long_wait(self, name))
         return line
+
+    def _on_beat(self, now: float) -> bool:
+        unplanned, self.unplanned = self.unplanned, {}
+        for claim in unplanned:
+            claim.plan(now)
+        return self.in_use()
 
     # What links tell us
 
@@ -178,19 +204,14 @@ class Session:
         self, key: bytes, request: protocol.Command, redirected: Address | None = None
     ) -> asyncio.Future[Any]:
         """Sends it once if there is a connection. The result may be an exception."""
-        future = self.loop.create_future()
-
-        def answered(reply: Any) -> None:
-            if not future.done():
-                future.set_result(reply)
-
+        call = _Call(self.loop.create_future())
         self._calls += 1
-        future.add_done_callback(self._on_call_ended)
+        call.future.add_done_callback(self._on_call_ended)
         patience = timing.CALL_TIMEOUT
-        link = self.router.route(key, answered, NOW, patience, clock.now(), redirected)
+        link = self.router.route(key, call, NOW, patience, clock.now(), redirected)
         if link is not None:
-            link.post(request, answered, patience, redirected is not None)
-        return future
+            link.post(request, call.on_reply, patience, redirected is not None)
+        return call.future
 
     def _on_call_ended(self, _: object) -> None:
         self._calls -= 1

@@ -17,7 +17,7 @@ from contextlib import suppress
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE
 from typing import cast
 
-from .._core import background, clock, telemetry, timing
+from .._core import background, clock, os_threads, telemetry, timing
 from .._core.errors import Loss, LossKind
 from .._core.hold import HELD, LEAVING, Hold
 from .claim import Claim
@@ -37,7 +37,7 @@ class Standby:
 
     def __init__(self, thread: background.Background) -> None:
         self._thread = thread
-        self._lock = threading.RLock()  # a finalizer may call `watch`
+        self._lock = os_threads.RLock()  # a finalizer may call `watch`
         self._covers: dict[Session, _Cover] = {}
         self._is_patrolling = False
 
@@ -48,7 +48,7 @@ class Standby:
                 self._covers[session] = _Cover(session)
             if not self._is_patrolling:
                 self._is_patrolling = True
-                self._thread.submit(self._patrol)
+                self._thread.spawn(self._patrol)
 
     async def _patrol(self) -> None:
         due = clock.now()

@@ -53,6 +53,10 @@ class Peer:
     def on_reply(self, reply):
         self.replies.put_nowait(reply)
 
+    def on_replies(self, replies):
+        for reply in replies:
+            self.on_reply(reply)
+
     def on_lost(self, error):
         self.losses.put_nowait(error)
 

@@ -9,12 +9,15 @@ from functools import wraps
 import fakeredis
 import pytest
 import uvloop
+from hiredis import pack_command
 from redis.asyncio import Redis
 
 from asynclock._redis.transport.adapter import deployment_of
+from asynclock._redis.transport.failures import Broken
 from asynclock._redis.transport.stream import ReplyError
+from asynclock._redis.transport.wire import Brief
 from benchmarks.rig.servers import Server, until
-from tests.connections.adapter_support import Peer, connections_to, dialed, tls_server
+from tests.connections.adapter_support import connections_to, dialed, tls_server
 
 LOOPS = {"asyncio": asyncio.new_event_loop, "uvloop": uvloop.new_event_loop}
 SOCKETS = ["tcp", "tls", "unix"]
@@ -80,33 +83,28 @@ async def test_pushes_arrive(loop, site):
 
 @everywhere
 @on_its_loop
-async def test_an_error_in_the_listener_loses_no_later_reply(loop, site):
-    class Faulty(Peer):
-        def on_reply(self, reply):
-            super().on_reply(1 // (reply - 1))
-
-    errors = []
+async def test_an_error_in_a_callback_loses_no_later_reply(loop, site):
+    errors, results = [], []
     asyncio.get_running_loop().set_exception_handler(lambda _, c: errors.append(c["exception"]))
-    async with dialed(site.dial, Faulty()) as peer:
-        peer.send(*[("INCR", "n")] * 3)
-        assert [await peer.reply(), await peer.reply()] == [1, 0]
-    assert list(map(type, errors)) == [ZeroDivisionError]
+    async with Brief(site.dial) as wire:
+        for _ in range(3):
+            wire.send(("INCR", "n"), lambda reply: results.append(1 // (reply - 1)), 10)
+        assert await wire.ask(("GET", "n")) == [b"3"]
+    assert (results, list(map(type, errors))) == ([1, 0], [ZeroDivisionError])
 
 
 @everywhere
 @on_its_loop
 async def test_nothing_is_delivered_after_close(loop, site):
-    class Leaving(Peer):
-        def on_reply(self, reply):
-            super().on_reply(reply)
-            self.stream.close()
-
-    async with dialed(site.dial, Leaving()) as peer, dialed(site.dial) as other:
-        peer.send(*[("INCR", "n")] * 3)
-        assert await peer.reply() == 1
-        peer.send(("INCR", "n"))
-        assert await other.ask("GET", "n") == b"3"
-        assert peer.replies.empty() and peer.losses.empty()
+    async with Brief(site.dial) as wire, dialed(site.dial) as other:
+        outcomes = asyncio.Queue()
+        for _ in range(2):
+            wire.send(("INCR", "n"), lambda reply: (outcomes.put_nowait(reply), wire.close()), 10)
+        assert await outcomes.get() == 1
+        assert isinstance(outcomes.get_nowait(), Broken)
+        wire.stream.write(pack_command(("SET", "late", 1)))
+        assert await other.ask("GET", "late") is None
+        assert outcomes.empty()
 
 
 @on_sockets
@@ -150,7 +148,7 @@ from redis.asyncio import Redis
 from asynclock._redis.transport.adapter import deployment_of
 
 class Peer:
-    def on_reply(self, reply): self.reply.set_result(reply)
+    def on_replies(self, replies): self.reply.set_result(replies[0])
     def on_lost(self, error): print("lost", error)
 
 async def ping():

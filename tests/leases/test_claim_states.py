@@ -42,6 +42,8 @@ class Bench:
         self.claim = Claim(session, "name", keys, terms, "", self.now + terms.wait, self.now + 1)
         self.claim.start(self.now)
         self.session = session
+        session.unplanned.clear()  # as the next heartbeat does
+        self.claim.plan(self.now)
         return self.claim
 
     def hold(self):
@@ -83,10 +85,9 @@ class Bench:
     def cancel(self, item):
         item.due = inf
 
-    beating = True
     make_router = route = lambda self, *_: self
     watch = obstacle = is_opening = lambda self, *_: None
-    stood_still = lambda self, now: 0  # noqa: E731
+    stood_still = keep_beating = lambda self, now: 0
     links = list
 
 
@@ -146,7 +147,7 @@ async def test_a_failed_request_is_sent_again_under_the_same_token(bench):
     claim = bench.begin()
     token = claim.token
     bench.reply(Broken())
-    assert (bench.sent[0].arguments[0], bench.sent[0].arguments[3]) == (token, 2)
+    assert (bench.sent[0].arguments[0], bench.sent[0].arguments[3]) == (token, b"2")
 
 
 async def test_a_grant_that_comes_too_late_is_withdrawn_and_its_token_retired(bench):

@@ -2,11 +2,11 @@
 -- next. Fence 0 withdraws a claim that nobody used, to which min_hold does not apply.
 -- If there are pushes for the holder's own process, they follow the outcome in the reply.
 
-local token, fence, ticket = ARGV[1], tonumber(ARGV[2]), ARGV[3] or ''
+local token, fence, ticket = ARGV[1], tonumber(ARGV[2]), ARGV[3] or '-'
 
 if load_holders() then return 'gone' end
 local look_before = held.look
-local claim = find_holder(token) or (ticket ~= '' and find_holder(ticket))
+local claim = find_holder(token) or (ticket ~= '-' and find_holder(ticket))
 local outcome = 'gone'
 if not claim then
   withdraw(token)

@@ -1,17 +1,16 @@
 """Redis Cluster: a slot map of our own, and a link to each primary in use."""
 
 import asyncio
-from functools import partial
 from typing import Any, NamedTuple
 
 from ..._core import clock, timing
 from ..protocol import SLOTS, slot_of
 from .failures import OPENED, Again, Broken, Deposed, Redirect, Unreachable
-from .link import Link, Urgency, User
+from .link import Link, Sender, Urgency, User
 from .primaries import CheckServer, Knowledge, Location, Primary, survey
 from .router import Router
 from .stream import Address, Cluster
-from .wire import Callback, Wire, checked
+from .wire import Wire, checked
 
 _ASKED_AT_ONCE = 4
 
@@ -120,12 +119,12 @@ class ClusterRouter(Router):
         self._user = user
         self._map = cluster
         self._routers: dict[Address, Router] = {}
-        self._parked: list[Callback] = []
+        self._parked: list[tuple[bytes, Sender]] = []
 
     def route(
         self,
         key: bytes,
-        callback: Callback,
+        sender: Sender,
         urgency: Urgency,
         patience: float,
         now: float,
@@ -137,11 +136,11 @@ class ClusterRouter(Router):
         if owner is None or owner in self._map.suspects:
             if not self._parked:
                 self._user.tasks.start(self._refresh, "cluster map")
-            self._parked.append(partial(self._resume, key, callback))
+            self._parked.append((key, sender))
             return None
         if (router := self._routers.get(owner)) is None:
             router = self._routers[owner] = Router(self._user, ClusterPrimary(self._map, owner))
-        return router.route(key, callback, urgency, patience, now, None)
+        return router.route(key, sender, urgency, patience, now, None)
 
     def is_opening(self, key: bytes) -> bool:
         owner = self._map.owners[slot_of(key)]
@@ -158,13 +157,11 @@ class ClusterRouter(Router):
 
     def _unpark(self, outcome: Exception) -> None:
         parked, self._parked = self._parked, []
-        for callback in parked:
-            callback(outcome)
-
-    def _resume(self, key: bytes, callback: Callback, outcome: Exception) -> None:
-        if outcome is OPENED and self._map.owners[slot_of(key)] is None:
-            outcome = Unreachable(f"no Cluster node serves slot {slot_of(key)}")
-        callback(outcome)
+        for key, sender in parked:
+            if outcome is OPENED and self._map.owners[slot := slot_of(key)] is None:
+                sender.on_unparked(Unreachable(f"no Cluster node serves slot {slot}"))
+            else:
+                sender.on_unparked(outcome)
 
     def links(self) -> list[Link]:
         return [link for router in list(self._routers.values()) for link in router.links()]

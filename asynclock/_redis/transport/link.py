@@ -27,10 +27,12 @@ from .failures import (
     redirect_of,
 )
 from .opening import Opened, open_connections
+from .packing import pack_request
 from .primaries import Primary
 from .replication import Replication
 from .server import Gate
 from .stream import ReplyError
+from .wakeups import Wakeups
 from .wire import IN_FLIGHT, Callback, Wire
 
 _UNANSWERED_PINGS = 3
@@ -50,11 +52,17 @@ NEXT: Final = Urgency.NEXT
 LAST: Final = Urgency.LAST
 
 
+class Sender(Protocol):
+    def on_unparked(self, outcome: Exception) -> None:
+        """Again once its request may go, or the reason why it never will."""
+
+
 class User(Protocol):
     """Whom links work for."""
 
     id: bytes
     tasks: Tasks
+    wakeups: Wakeups
 
     def in_use(self) -> bool: ...
     def on_push(self, link: "Link", message: bytes) -> None: ...
@@ -87,8 +95,8 @@ class Link:
         self._primary = primary
         self._patience = patience
         self._jobs: dict[asyncio.Task[Any], None] = {}
-        self._urgent: list[Callback] = []  # parked until it opens
-        self._backlog: deque[Callback] = deque()  # parked until there is room
+        self._urgent: list[Sender] = []  # parked until it opens
+        self._backlog: deque[Sender] = deque()  # parked until there is room
         self._unloaded = {script.sha for script in ON_DEMAND}
         self._reloading = False
         self._used_at = self._looked_at = clock.now()
@@ -117,21 +125,20 @@ class Link:
 
     # Requests
 
-    def park(self, callback: Callback, urgency: Urgency) -> None:
-        """Call back with Again once the request may go, or with the reason why it never will."""
+    def park(self, sender: Sender, urgency: Urgency) -> None:
         if urgency is NOW:
-            self._urgent.append(callback)
+            self._urgent.append(sender)
         elif urgency is NEXT:
-            self._backlog.appendleft(callback)
+            self._backlog.appendleft(sender)
         else:
-            self._backlog.append(callback)
+            self._backlog.append(sender)
         if self.ready:
             self.wire.backlog = self._drain
 
     def _drain(self, outcome: Again = ROOM) -> None:
         backlog, pending = self._backlog, self.wire.pending
         while backlog and len(pending) < IN_FLIGHT and self.ready:
-            backlog.popleft()(outcome)
+            backlog.popleft().on_unparked(outcome)
         self.wire.backlog = self._drain if backlog else None
 
     def obstacle(self, terms: Terms, now: float) -> Exception | None:
@@ -147,7 +154,7 @@ class Link:
         if request[1] in self._unloaded:
             self._unloaded.remove(request[1])
             request = with_source(request)
-        self.wire.send(request, callback, patience)
+        self.wire.send_packed(pack_request(request), callback, patience)
 
     def _on_error(self, error: ReplyError) -> Exception:
         if has_code(error, "NOSCRIPT"):
@@ -202,6 +209,7 @@ class Link:
         primary, user = self._primary, self._user
         primary.knowledge.opened(clock.now() - opened.began)
         self._opened, self.wire = opened, opened.commands
+        self.wire.wakeups = user.wakeups
         self._unloaded |= opened.examiner.unloaded
         self.wire.on_error, self.wire.on_failure = self._on_error, self.close
         self.replication = Replication(self.wire, primary.knowledge.settings.replicas, self._look)
@@ -215,12 +223,12 @@ class Link:
             user.on_unsubscribed(channel_of(primary.knowledge.settings.prefix, user.id))
         else:
             opened.pushes.on_push = lambda message: user.on_push(self, message)
-            opened.pushes.on_failure = self.close
+            opened.pushes.on_failure, opened.pushes.wakeups = self.close, user.wakeups
         self.ready = True
         self._take(opened.findings)
         urgent, self._urgent = self._urgent, []
-        for callback in urgent:
-            callback(OPENED)
+        for sender in urgent:
+            sender.on_unparked(OPENED)
         self._drain(OPENED)
 
     # Keeping an eye on the server
@@ -323,8 +331,8 @@ class Link:
             self.wire.close(failure)
             self.replication.on_look_failed(failure)
             self.confirmation.close(failure)
-        for callback in parked:
-            callback(failure)
+        for sender in parked:
+            sender.on_unparked(failure)
         self._user.on_closed(self, error)
 
     def _on_loop_closed(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from enum import Enum
 from math import inf
-from typing import Any
+from typing import Any, Final
 
 from ..._core import clock, timing
 from .examiner import Findings
@@ -20,6 +20,8 @@ class Trust(Enum):
     UNCOUNTED = "those that we know of have it, but the server does not list its replicas"
     SHORT = "a replica that could be promoted may lack it"
 
+
+FULL: Final = Trust.FULL  # looking a member up on its Enum is slow
 
 OnTrust = Callable[[Trust | Exception], None]
 

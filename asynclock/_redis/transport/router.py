@@ -1,9 +1,9 @@
 """Picks the link that serves a key."""
 
-from .link import NOW, Link, Urgency, User
+from .link import NOW, Link, Sender, Urgency, User
 from .primaries import Primary
 from .stream import Address
-from .wire import IN_FLIGHT, Callback
+from .wire import IN_FLIGHT
 
 
 class Router:
@@ -17,13 +17,13 @@ class Router:
     def route(
         self,
         key: bytes,
-        callback: Callback,
+        sender: Sender,
         urgency: Urgency,
         patience: float,
         now: float,
         redirected: Address | None,
     ) -> Link | None:
-        """A link that can take a request now, or None if `callback` will get Again or a failure."""
+        """A link that can take a request now, or None if it has parked `sender`."""
         link = self._link
         if link is not None and link.ready:
             if now > link.look_at:
@@ -33,7 +33,7 @@ class Router:
             link = self._link  # closing a link may have opened the next
         if link is None or link.closed:
             link = self._link = Link(self._user, self._primary, patience)
-        link.park(callback, urgency)
+        link.park(sender, urgency)
         return None
 
     def is_opening(self, key: bytes) -> bool:

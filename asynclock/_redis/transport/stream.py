@@ -22,6 +22,9 @@ class Listener(Protocol):
     def on_reply(self, reply: Any) -> None:
         """A RESP2 reply or push: bytes, an int, None, a list of these, or a `ReplyError`."""
 
+    def on_replies(self, replies: list[Any]) -> None:
+        """Several of them, straight from a callback of the event loop. Tasks may run in it."""
+
     def on_lost(self, error: Exception) -> None:
         """The connection has failed. Called at most once, never after `close` or from `write`."""
 

@@ -12,6 +12,7 @@ from hiredis import pack_command
 from ..protocol import Command
 from .failures import Broken, connection_lost
 from .stream import Dialer, ReplyError, Stream
+from .wakeups import Wakeups
 
 Callback = Callable[[Any], None]  # gets a reply, or an exception in its place
 
@@ -34,7 +35,7 @@ class Wire:
 
     __slots__ = (
         "_context", "_loop", "_open", "_outbox", "_quiet_checks", "_timer", "backlog", "on_error",
-        "on_failure", "patience", "pending", "stream",
+        "on_failure", "patience", "pending", "stream", "wakeups",
     )  # fmt: skip
 
     stream: Stream
@@ -48,6 +49,7 @@ class Wire:
         self._quiet_checks = 0
         self.pending: deque[Callback] = deque()
         self.patience = inf  # how long the pending requests can bear silence
+        self.wakeups = Wakeups()
         self.on_error: Callable[[ReplyError], Exception] = lambda error: error
         self.on_failure: Callable[[Exception], None] = self.close
         self.backlog: Callable[[], None] | None = None  # called after a reply, while it is set
@@ -63,17 +65,20 @@ class Wire:
         return self
 
     def send(self, command: Command, callback: Callback, patience: float) -> None:
+        self.send_packed(pack_command(command), callback, patience)
+
+    def send_packed(self, packed: bytes, callback: Callback, patience: float) -> None:
         pending = self.pending
         if not pending:
             pending.append(callback)
-            self.stream.write(pack_command(command))
+            self.stream.write(packed)
             self._quiet_checks = 0
             if self._timer is None or patience < self.patience:
                 self._watch(patience)
             self.patience = patience
             return
         outbox = self._outbox
-        outbox.append(pack_command(command))
+        outbox.append(packed)
         pending.append(callback)
         if patience < self.patience:
             self._watch(patience)
@@ -110,13 +115,27 @@ class Wire:
             self.stream.write(data)
 
     def on_reply(self, reply: Any) -> None:
-        if type(reply) is ReplyError:
+        if type(reply) is ReplyError and self._open:
             reply = self.on_error(reply)
         if self.pending:
             self._quiet_checks = 0
             self.pending.popleft()(reply)
             if self.backlog is not None:
                 self.backlog()
+
+    def on_replies(self, replies: list[Any]) -> None:
+        wakeups = self.wakeups
+        wakeups.begin_batch()
+        try:
+            for reply in replies:
+                try:
+                    self.on_reply(reply)
+                except Exception as error:  # the other replies must still meet their requests
+                    problem = {"message": "asynclock failed to handle a reply", "exception": error}
+                    self._loop.call_exception_handler(problem)
+        finally:
+            wakeups.end_batch()
+        self._flush()
 
     def on_lost(self, error: Exception) -> None:
         if self._open:
@@ -170,7 +189,8 @@ class Subscription(Wire):
 
     def on_reply(self, reply: Any) -> None:
         if type(reply) is list and reply[0] == b"message":
-            self.on_push(reply[2])
+            if self._open:
+                self.on_push(reply[2])
         else:
             super().on_reply(reply)
 

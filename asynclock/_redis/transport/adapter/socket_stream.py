@@ -39,7 +39,7 @@ class SocketStream(asyncio.BufferedProtocol):
         self._is_closing = socket_transport(transport).is_closing
         self._buffer = memoryview(bytearray(_BUFFER_SIZE))
         self._reader: Any = hiredis.Reader(replyError=ReplyError)
-        self._on_reply: Callable[[Any], None] = listener.on_reply
+        self._on_replies: Callable[[list[Any]], None] = listener.on_replies
         self._on_lost: Callable[[Exception], None] = listener.on_lost
         self._open = True
         # uvloop looks at the kind of protocol only when it starts to read.
@@ -62,22 +62,13 @@ class SocketStream(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         reader = self._reader
         reader.feed(self._buffer, 0, nbytes)
-        while True:
-            try:
-                reply = reader.gets()
-            except hiredis.ProtocolError as error:
-                return self._lose(ConnectionError(f"the server does not speak RESP: {error}"))
-            if reply is False:
-                return
-            try:
-                self._on_reply(reply)
-            except (KeyboardInterrupt, SystemExit):
-                self._loop.call_soon(self.buffer_updated, 0)  # the loop may be run again
-                raise
-            except BaseException as error:
-                self._loop.call_exception_handler(
-                    {"message": "asynclock failed to handle a reply", "exception": error}
-                )
+        replies = []
+        try:
+            while (reply := reader.gets()) is not False:
+                replies.append(reply)
+        except hiredis.ProtocolError as error:
+            return self._lose(ConnectionError(f"the server does not speak RESP: {error}"))
+        self._on_replies(replies)
 
     def eof_received(self) -> None:
         self.connection_lost(None)
@@ -109,7 +100,7 @@ class SocketStream(asyncio.BufferedProtocol):
 
     def _stop(self) -> None:
         self._open = False
-        self._on_reply = self._on_lost = _discard
+        self._on_replies = self._on_lost = _discard
 
     def leave_to_parent(self, placeholder: int) -> None:
         """In a forked child: let go of the socket, so that it closes when the parent dies.

@@ -1,0 +1,67 @@
+"""The whole claim, with what it needs when its event loop cannot work for it."""
+
+from ..._core.errors import Loss, LossKind
+from ..._core.hold import HELD, LEAVING, LOST
+from ..session import Session
+from .waiting import WaitingClaim
+
+_FORKED = Loss(LossKind.forked, "it belongs to the process that this one was forked from")
+_LONG_AGO = 1e-9  # a `standby_deadline` that is not 0, so that `trusted_until` heeds the standby
+
+
+class Claim(WaitingClaim):
+    __slots__ = ()
+
+    # Safe from any thread
+
+    def is_renewal_due(self, now: float) -> bool:
+        return now >= self._send_at
+
+    def needs_stand_in(self, now: float) -> bool:
+        """Whether a held claim cannot wait for a loop that is overdue."""
+        return now >= self._send_at or self._confirmation is not None or self._is_set_aside
+
+    def make_stand_in(self, session: Session) -> "Claim":
+        """A held claim with the same token and deadline, on the standby's loop. It moves this
+        one's `standby_deadline` with its own."""
+        ticket = self._ticket if self.state is LEAVING else b""
+        twin = Claim(session, self.name, self.keys, self.terms, self._task_name, 0, 0, ticket)
+        twin.token, twin.fence, twin._backed = self.token, self.fence, self._backed
+        twin.state, twin._standing_in_for = HELD, self
+        twin._may_be_stored, twin._is_plain = True, False
+        twin._deadline = twin._renewed_until = max(self._deadline, self.standby_deadline)
+        twin._is_capped = self.fence > 0 and self._is_capped
+        self.standby_deadline = twin._deadline or _LONG_AGO
+        session.claims[twin.token] = twin
+        return twin
+
+    def leave_without_loop(self) -> None:
+        if self.state is LEAVING and self.settled:
+            return
+        self.standby_deadline = self.standby_deadline or _LONG_AGO
+        self.standby_release = True
+        self._session.kept[self.token] = self
+        self._session.host.watch(self._session)
+
+    # On its own loop
+
+    def set_aside(self) -> None:
+        """Stop working on this loop, and change nothing in Redis."""
+        self._stop_depending()
+        self._is_parked, self._is_set_aside = False, True
+        self._session.forget(self)
+
+    def _yield_to_standby(self) -> None:
+        """Something has called on us since the standby was told to release."""
+        if self.loop.is_closed():
+            return
+        self.state, self._may_be_stored, self._deadline = LEAVING, False, 0.0
+        self._leave_line()
+        self.set_aside()
+        self.settled = True
+        if (future := self._future) is not None:
+            self._session.wakeups.resolve(future)
+
+    def disown(self) -> None:
+        """In a forked child: the claim is the parent's, so neither trust nor release it."""
+        self.state, self._deadline, self._may_be_stored, self.loss = LOST, 0.0, False, _FORKED
