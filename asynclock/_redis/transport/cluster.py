@@ -4,11 +4,12 @@ import asyncio
 from typing import Any, NamedTuple
 
 from ..._core import clock, timing
-from ..protocol import SLOTS, slot_of
+from ..protocol import SLOTS, mark_key, slot_of
 from .failures import OPENED, Again, Broken, Deposed, Redirect, Unreachable
 from .link import Link, Sender, Urgency, User
 from .primaries import CheckServer, Knowledge, Location, Primary, survey
 from .router import Router
+from .server import Server
 from .stream import Address, Cluster
 from .wire import Wire, checked
 
@@ -30,6 +31,7 @@ class ClusterMap:
         self.owners: list[Address | None] = [None] * SLOTS
         self.replicas: dict[Address, list[Address]] = {}
         self.suspects: set[Address] = set()
+        self.last_servers: dict[int, Server] = {}  # by the slot that had their mark
 
     def remap(self, address: Address, asked: Address) -> Address:
         """A node that does not know its own host is at the one where it was reached."""
@@ -69,8 +71,9 @@ class ClusterMap:
 
 
 class ClusterPrimary(Primary):
-    """One node. Its mark, and our memory of it, go by the lowest slot that it serves, and so
-    pass to whichever node serves that slot after a failover or a move to another address."""
+    """One node. Its mark lives in the lowest slot that it serves, and so passes to whichever node
+    serves that slot after a failover or a move to another address. So does our memory of it, but
+    the node keeps that too, or each step of a resharding would make it a stranger."""
 
     window = timing.MAJORITY_WINDOW
     is_at_one_address = False
@@ -84,7 +87,10 @@ class ClusterPrimary(Primary):
         owners, address = self._map.owners, self._address
         server, key = self.knowledge.servers[address], None  # as while it imports its first slot
         if address in owners:
-            server, key = self._memory(owners.index(address))
+            slot = owners.index(address)
+            key = mark_key(self.knowledge.settings.prefix, slot)
+            server.mark = server.mark or self._map.last_servers.get(slot, server).mark
+            self._map.last_servers[slot] = server
         replicas = len(self._map.replicas.get(address, ()))
         return Location(self._dial, server, key, address, is_confirmed=False, replicas=replicas)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..._core import clock, timing
 from ..protocol import Command, new_id
 from ..scripts import MARK, PRELOADED, Script
-from .facts import Facts, numbered
+from .facts import MOST_REPLICAS, Facts, numbered
 from .failures import Broken, Deposed, Refused, describe, has_code, is_migrating, is_withheld
 from .mark import Mark, Sighting, next_mark
 from .server import Gate, Server
@@ -161,7 +161,7 @@ class Examiner:
         findings = Findings(
             asked_at, mark, gate, replicas, prompt, facts.replicas is not None, may_evict
         )
-        return findings, server_now - mark.met
+        return findings, max(server_now - mark.met, 0)  # the server's clock may have stepped back
 
     async def _facts_again(self, facts: Facts, patience: float) -> tuple[Facts, float, float]:
         """Another store's mark has won, and may stand on newer facts than ours."""
@@ -240,7 +240,7 @@ class Examiner:
             return
         self._roll_called_at = now
         known = Mark.decode(stored)
-        more = 1000 if is_first or known is None else len(known.replicas) + 1
+        more = MOST_REPLICAS if is_first or known is None else len(known.replicas) + 1
         timeout = _FIRST_ROLL_CALL if is_first else _LATER_ROLL_CALL
         *_, count = await self._wire.ask(
             (b"SET", key + b":roll", b"", b"PX", 1000),

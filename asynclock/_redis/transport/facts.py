@@ -7,9 +7,10 @@ from typing import Self
 _FIELD = re.compile(
     r"^(run_id|uptime_in_seconds|server_time_usec|tcp_port|role|connected_slaves|slave\d+"
     r"|master_replid2?|second_repl_offset|repl_backlog_(?:first_byte_offset|active)|sync_full"
-    r"|maxmemory|maxmemory_policy|aof_enabled):([^\r\n]*)",
+    r"|sync_partial_ok|maxmemory|maxmemory_policy|aof_enabled):([^\r\n]*)",
     re.MULTILINE,
 )
+MOST_REPLICAS = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,7 @@ class Facts:
     forked_from: str | None = None  # the history that it took over, or "" if none
     has_replicated: bool = False  # it provably took over by promotion, and not from a file
     full_syncs: int | None = None  # how many copies it has sent, unless the last is long past
+    partial_syncs: int | None = None  # how often a replica has come back and needed no copy
     eviction: str | None = None  # the policy, or "noeviction" where there is no memory limit
     logs_writes: bool = False
 
@@ -32,7 +34,7 @@ class Facts:
         fields = dict(_FIELD.findall(info.decode(errors="replace")))
 
         def number(name: str) -> int | None:
-            return int(fields[name]) if re.fullmatch(r"-?\d+", fields.get(name, "")) else None
+            return int(fields[name]) if re.fullmatch(r"-?\d{1,20}", fields.get(name, "")) else None
 
         uptime: float | None = number("uptime_in_seconds")
         if uptime is not None:  # Redis subtracts two times that are each cut to whole seconds
@@ -43,7 +45,7 @@ class Facts:
             if name.startswith("slave")
         ]
         count = number("connected_slaves")
-        listed += [{}] * ((count or 0) - len(listed))
+        listed += [{}] * (min(count or 0, MOST_REPLICAS) - len(listed))
         forked_from = fields.get("master_replid2")
         backlog_from, forked_at = map(
             number, ("repl_backlog_first_byte_offset", "second_repl_offset")
@@ -52,7 +54,7 @@ class Facts:
             run_id=fields.get("run_id") or None,
             uptime=uptime,
             port=number("tcp_port"),
-            role=fields.get("role"),
+            role=fields.get("role") or None,
             replicas=None if count is None and not listed else _addresses(listed),
             prompt_replicas=sum(
                 replica.get("state", "online") == "online" and replica.get("lag", "0") in ("0", "1")
@@ -62,6 +64,7 @@ class Facts:
             forked_from=forked_from if forked_from is None or forked_from.strip("0") else "",
             has_replicated=bool(backlog_from and forked_at and backlog_from < forked_at),
             full_syncs=None if number("repl_backlog_active") == 0 else number("sync_full"),
+            partial_syncs=number("sync_partial_ok"),
             eviction="noeviction" if number("maxmemory") == 0 else fields.get("maxmemory_policy"),
             logs_writes=number("aof_enabled") == 1,
         )

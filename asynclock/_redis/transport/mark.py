@@ -26,16 +26,19 @@ class Mark:
     run_id: str
     history: str | None = None
     forked_from: str | None = None
+    place: str | None = None  # the server's address, as it sees that itself
     durable: bool = False  # every write reaches the disk before its reply
     whole: bool = False  # this run of the server provably began with all of the last one's data
     written: float = 0
     met: float = 0  # when the first store met this run of the server
+    is_first: bool = False  # that store knew of no earlier run, and nor did the server
     started: float = 0  # the latest that this run can have begun
     restarted: float = 0  # when it last came back with data missing
     witnessed: bool = False  # a store that knew the server before that restart has been here
     doubted: float = 0  # when leases may last have gone missing in some other way
     promoted: float = 0  # when the first store met it as a newly promoted primary
     full_syncs: int = 0
+    partial_syncs: int = 0
     # Each replica that could be promoted, with when it was first seen gone, or 0 while it is here.
     replicas: dict[str, float] = field(default_factory=dict)
 
@@ -65,23 +68,24 @@ class Sighting(NamedTuple):
 
 def next_mark(stored: Mark | None, remembered: Mark | None, seen: Sighting) -> Mark:
     """`remembered` is the last mark that this store worked out, whichever server it was for."""
+    facts = seen.facts
     if stored is not None and _describes(stored, seen):
         mark = stored
-    elif remembered is not None and _describes(remembered, seen):
-        mark = remembered  # the key was flushed, or cannot be written
+    elif (
+        remembered and _describes(remembered, seen) and not _has_followed(stored, remembered, seen)
+    ):
+        mark = remembered  # the key was flushed, has moved with its slot, or cannot be written
     else:
         mark = _first_mark(stored, remembered, seen)
-    replicas = mark.replicas
-    if remembered and remembered.run_id != seen.run_id and mark.restarted > remembered.restarted:
-        mark = replace(mark, witnessed=True)
-        replicas = {**remembered.replicas, **replicas}  # the server has forgotten them
-    facts = seen.facts
+    if remembered is not None and remembered.run_id != seen.run_id:
+        mark = _with_testimony(mark, remembered, seen)
     mark = replace(
         mark,
         history=facts.history,
         durable=seen.durable,
-        replicas=_next_replicas(replicas, mark.full_syncs, seen),
-        full_syncs=facts.full_syncs or mark.full_syncs,
+        replicas=_next_replicas(mark, seen),
+        full_syncs=mark.full_syncs if facts.full_syncs is None else facts.full_syncs,
+        partial_syncs=facts.partial_syncs or 0,
     )
     is_old = bool(mark.replicas) and not 0 <= seen.now - mark.written < _REWRITE_AFTER
     return replace(mark, written=seen.now) if mark != stored or is_old else mark
@@ -93,6 +97,22 @@ def _describes(mark: Mark, seen: Sighting) -> bool:
     return mark.run_id == seen.run_id and (not forked_from or forked_from == mark.forked_from)
 
 
+def _has_followed(stored: Mark | None, own: Mark, seen: Sighting) -> bool:
+    """Where INFO shows no forks, only another's newer mark shows that it has been a replica."""
+    return seen.facts.forked_from is None and stored is not None and stored.written > own.written
+
+
+def _with_testimony(mark: Mark, remembered: Mark, seen: Sighting) -> Mark:
+    """Adds what only a store that comes from another server, or another run, can know."""
+    if mark.is_first and seen.facts.uptime is None:  # so it was not the first: it has lost a mark
+        mark = replace(mark, is_first=False, restarted=mark.started)
+    if mark.restarted > remembered.restarted:  # and so it has forgotten its replicas
+        mark = replace(mark, witnessed=True, replicas={**remembered.replicas, **mark.replicas})
+    if remembered.forked_from and remembered.forked_from == seen.facts.history:
+        mark = replace(mark, promoted=seen.now)  # the address is back on the primary it had left
+    return mark
+
+
 def _first_mark(stored: Mark | None, remembered: Mark | None, seen: Sighting) -> Mark:
     facts, now = seen.facts, seen.now
     earlier = stored or remembered
@@ -100,7 +120,10 @@ def _first_mark(stored: Mark | None, remembered: Mark | None, seen: Sighting) ->
     started = now - (facts.uptime or 0)
     restarted, doubted = before.restarted, before.doubted
     promoted = bool(facts.forked_from) or (facts.forked_from is None and earlier is not None)
+    place = f"{seen.own_ip}:{facts.port}" if seen.own_ip and facts.port else None
     whole = stored is not None and stored.durable and seen.durable and facts.forked_from == ""
+    if before.replicas:  # their files hold this mark too, and a restart hides a promotion
+        whole = whole and place is not None and place == before.place
 
     if facts.uptime is None:
         # Nothing says how long it has run. Only a mark that has vanished shows that data was lost.
@@ -115,24 +138,28 @@ def _first_mark(stored: Mark | None, remembered: Mark | None, seen: Sighting) ->
 
     if facts.forked_from is None:
         doubted = now  # it may have been promoted a moment ago, from any state
-    elif promoted:
+    elif facts.forked_from:
         # Short leases cover a replica that is behind, but not one that has followed a primary
         # which itself lost data, nor one that no store could count.
-        if stored is None or stored.history != facts.forked_from or facts.replicas is None:
+        if stored is None or stored.history != facts.forked_from or not _counted(stored, facts):
             doubted = now
         elif remembered and remembered.run_id != stored.run_id and remembered.met > stored.met:
             doubted = now  # this replica never heard of the last primary that we knew
-    elif stored is None and remembered is not None and started < remembered.written:
-        doubted = now  # the address now leads to a server that has nothing to do with the last
+    elif earlier is not None and started < earlier.written:
+        doubted = now  # it was running beside the last server, and cannot show that it followed it
 
     replicas = before.replicas
     if facts.forked_from:
+        if remembered is not None and remembered.history == facts.forked_from:
+            replicas = {**remembered.replicas, **replicas}  # its copy of the mark may be behind
         replicas = _after_promotion(replicas, seen)
     return Mark(
         run_id=seen.run_id,
         forked_from=facts.forked_from,
+        place=place,
         whole=whole,
         met=now,
+        is_first=earlier is None,
         started=started,
         restarted=restarted,
         witnessed=before.witnessed and restarted == before.restarted,
@@ -140,6 +167,13 @@ def _first_mark(stored: Mark | None, remembered: Mark | None, seen: Sighting) ->
         promoted=now if promoted else before.promoted,
         replicas=replicas,
     )
+
+
+def _counted(mark: Mark, facts: Facts) -> bool:
+    """Whether the old primary's stores had this server among the replicas that they waited for."""
+    ports = (":", ":0", f":{facts.port}") if facts.port else ("",)  # some servers give none
+    listed = filter(has_address, mark.replicas)
+    return facts.replicas is not None and any(address.endswith(ports) for address in listed)
 
 
 def _after_promotion(replicas: dict[str, float], seen: Sighting) -> dict[str, float]:
@@ -156,18 +190,23 @@ def _after_promotion(replicas: dict[str, float], seen: Sighting) -> dict[str, fl
     return {**others, FORMER_PRIMARY + f" {seen.now}": seen.now}
 
 
-def _next_replicas(before: dict[str, float], full_syncs: int, seen: Sighting) -> dict[str, float]:
+def _next_replicas(mark: Mark, seen: Sighting) -> dict[str, float]:
+    """Each connection of a replica is one sync, so more syncs than arrivals means that one has
+    been here between two looks: a stranger if it needed a copy, or else any that had gone."""
+    before, facts = mark.replicas, seen.facts
+    arrivals = sum(before.get(address) != 0 for address in seen.replicas)
+    copies = max((facts.full_syncs or 0) - mark.full_syncs, 0)
+    was_visited = copies + max((facts.partial_syncs or 0) - mark.partial_syncs, 0) > arrivals
     replicas = {
-        address: gone or seen.now
+        address: seen.now if was_visited else gone or seen.now
         for address, gone in before.items()
-        if not gone or seen.now - gone < timing.REPLICA_MEMORY
+        if was_visited or not gone or seen.now - gone < timing.REPLICA_MEMORY
     }
     for address in seen.replicas:
         if address not in replicas:
             replicas.pop(next((a for a in replicas if a.startswith(FORMER_PRIMARY)), ""), None)
         replicas[address] = 0
-    arrivals = sum(before.get(address) != 0 for address in seen.replicas)
-    if (seen.facts.full_syncs or 0) > full_syncs + arrivals:
+    if copies > arrivals:
         replicas[UNSEEN] = seen.now
     return replicas
 

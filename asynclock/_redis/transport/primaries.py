@@ -72,7 +72,7 @@ class Primary:
         self._dial = dial
 
     async def locate(self) -> Location:
-        return Location(self._dial, *self._memory(0))
+        return Location(self._dial, *self._memory())
 
     async def confirm(self, location: Location, check_server: CheckServer) -> Location:
         """Returns if `location` is still the primary. Raises Deposed if it surely is not."""
@@ -86,8 +86,8 @@ class Primary:
     def moved(self, redirect: Redirect) -> Exception:
         return Refused("this Redis is a Cluster node: pass a RedisCluster client")
 
-    def _memory(self, slot: int) -> tuple[Server, bytes]:
-        return self.knowledge.servers[slot], mark_key(self.knowledge.settings.prefix, slot)
+    def _memory(self) -> tuple[Server, bytes]:
+        return self.knowledge.servers[None], mark_key(self.knowledge.settings.prefix, 0)
 
 
 async def survey(
@@ -160,7 +160,7 @@ class SentinelPrimary(Primary):
             raise Deposed("a Sentinel failover is under way")
         return Location(
             self._sentinels.dialer_of(newest.address),
-            *self._memory(0),
+            *self._memory(),
             address=newest.address,
             replicas=max(view.replicas for view in agreed),
             knows_all_replicas=True,
