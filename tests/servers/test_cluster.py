@@ -6,8 +6,10 @@ import itertools
 import pytest
 
 from asynclock import FencedValue, Lock, LockUnavailable, Store
-from benchmarks.rig.topologies import Cluster
-from tests.support.actors import cycle
+from benchmarks.rig.proxy import Proxy
+from benchmarks.rig.topologies import Cluster, slot_of
+from tests.servers.support import enters_after, outlasts, renewed_on
+from tests.support.actors import LONG, cycle
 from tests.support.steps import (
     Crowd,
     join_queue,
@@ -72,12 +74,13 @@ async def test_holders_and_waiters_ride_out_a_manual_failover(replicated):
 async def test_holders_and_waiters_ride_out_a_crash_of_their_primary(replicated):
     crowd = await Crowd(replicated.client(), ttl=60).gather()
     await asyncio.to_thread(replicated.settle)
+    (successor,) = replicated.replicas(Crowd.key)
     replicated.primary(Crowd.key).kill()
-    await crowd.holds_on()
+    await renewed_on(successor, *crowd.leases)
     await crowd.takes_turns()
 
 
-async def test_the_count_is_lowered_only_if_the_cluster_confirms_the_primary(stack):
+async def test_a_lease_needs_either_the_replica_or_a_majority_of_primaries(stack):
     cluster = stack.enter_context(Cluster(replicas=1, failure_timeout=60))
     first, second, third = cluster.primaries()
     names = [name_on(cluster, first), name_on(cluster, second)]
@@ -85,7 +88,7 @@ async def test_the_count_is_lowered_only_if_the_cluster_confirms_the_primary(sta
     client = cluster.client()
     kept, doomed = [await Lock(client, name, ttl=4).acquire() for name in names]
     replicas[0].kill()
-    await renewed(4, kept, doomed)
+    await outlasts(4, kept, doomed)
     for server in (first, third, replicas[1]):
         server.kill()
     await lost(doomed)
@@ -201,3 +204,36 @@ async def test_a_plain_client_on_a_cluster_node_is_told_what_to_pass(cluster):
     first, second, _ = cluster.primaries()
     with pytest.raises(LockUnavailable, match="RedisCluster"):
         await Lock(first.client(), name_on(cluster, second)).acquire()
+
+
+@pytest.mark.parametrize("is_remote", [False, True], ids=["on this machine", "elsewhere"])
+async def test_a_node_that_restarts_empty_at_a_new_address(stack, name, is_remote):
+    cluster = stack.enter_context(Cluster(failure_timeout=60))
+    node = cluster.primary(key_of(name))
+
+    def client_through(proxy):
+        routes = {(node.host, node.port): (proxy.host, proxy.port)} if is_remote else {}
+        return cluster.client(address_remap=lambda address: routes.get(address, address))
+
+    before = stack.enter_context(Proxy(node.port))
+    lease = await Lock(client_through(before), name, ttl=6).acquire()
+    before.black_hole()
+    await asyncio.to_thread(node.restart, "empty", new_port=True)
+    after = stack.enter_context(Proxy(node.port, aged=False))
+    await enters_after(lease, Lock(client_through(after), name, ttl=6, wait=30))
+
+
+async def test_resharding_a_node_that_was_once_promoted_does_not_hold_its_grants_back(stack):
+    cluster = stack.enter_context(Cluster(replicas=1, failure_timeout=60))
+    node = await asyncio.to_thread(cluster.failover)
+    lowest = next(key for key in map(str, itertools.count()) if slot_of(key) == 0)
+    client, name = cluster.client(), name_on(cluster, node)
+    await cycle(Lock(client, name, ttl=LONG, wait=20))
+    await asyncio.to_thread(cluster.migrate, lowest)
+
+    async def has_a_new_mark():
+        await cycle(Lock(client, name, ttl=LONG, wait=1))
+        return node.admin.keys("*\0server")
+
+    await eventually(has_a_new_mark)
+    assert await cycle(Lock(cluster.client(), name, ttl=LONG, wait=0))

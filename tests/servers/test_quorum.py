@@ -58,7 +58,7 @@ async def test_by_default_servers_count_after_ten_seconds_and_no_ttl_is_longer(s
 
 
 def test_a_failed_attempt_leaves_nothing_for_the_loop_to_wait_out(servers, name, monkeypatch):
-    monkeypatch.setattr("asynclock._redis.link.IDLE_AFTER", 30)
+    monkeypatch.setattr("asynclock._core.timing.IDLE_AFTER", 30)
 
     async def attempt():
         with pytest.raises(LockUnavailable, match="restarted"):

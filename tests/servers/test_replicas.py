@@ -1,4 +1,5 @@
-"""A write counts once the replicas have it."""
+"""A write counts in full once the replicas have it. Until then a lease is short, or with
+`replicas=N` it does not count at all."""
 
 import asyncio
 import re
@@ -7,6 +8,8 @@ import pytest
 
 from asynclock import Lock, LockUnavailable, Store
 from benchmarks.rig.servers import Server
+from benchmarks.rig.topologies import slow_replica
+from tests.servers.support import is_short, outlasts, renewed_on
 from tests.support.actors import cycle
 from tests.support.observing import calls
 from tests.support.steps import (
@@ -28,6 +31,10 @@ def user(request):
     return request.param
 
 
+def demanding(server, replicas=1):
+    return Store(server.client(), replicas=replicas)
+
+
 async def keeps_asking_the_replicas(server, task):
     before = calls(server.admin, "wait")
     await eventually(lambda: task.done() or calls(server.admin, "wait") >= before + 3)
@@ -46,31 +53,79 @@ async def replica_counted(server, lock):
     await eventually(grants_wait)
 
 
-async def test_a_grant_needs_every_online_replica(server, stream, name):
+async def test_a_whole_lease_needs_every_replica(server, stream):
     server.add_replica()
+    client = server.client()
+    assert not await is_short(client)
     stream.hold_replies()
-    with pytest.raises(LockUnavailable, match="1 of 2 replicas"):
-        await Lock(server.client(), name, wait=0).acquire()
+    assert await is_short(client)
+
+
+async def test_a_short_lease_is_not_granted_without_a_fresh_connection(server, stream, proxy, name):
+    lock = Lock(proxy.client(), name, wait=1)
+    await cycle(lock)
+    proxy.refuse(cut=False)
+    stream.hold_replies()
+    with pytest.raises(LockUnavailable, match="a replica may lack it"):
+        await lock.acquire()
+    await eventually(lambda: not server.admin.exists(key_of(name)))
+
+
+async def test_a_pushed_grant_that_the_replica_lacks_is_short(server, stream, name):
+    holder = await Lock(server.client(), name, ttl=60).acquire()
+    waiter = await join_queue(Lock(server.client(), name, ttl=60))
+    stream.hold_replies()
+    await holder.release()
+    assert 0 < (await waiter).remaining < 1
+
+
+async def test_a_short_lease_is_whole_again_once_the_replica_has_caught_up(server, stream, name):
+    stream.hold_replies()
+    async with Lock(server.client(), name, ttl=3) as lease:
+        assert lease.remaining < 1
+        stream.release()
+        await eventually(lambda: lease.check() or lease.remaining > 1)
+        await stays_covered(lease, server.replicas[0], 0.05)
+
+
+async def test_a_process_that_never_saw_a_replica_knows_that_it_has_gone(server):
+    replica = server.add_replica()
+    assert not await is_short(server.client())
+    replica.kill()
+    await eventually(lambda: server.admin.info("replication")["connected_slaves"] == 0)
+    assert await is_short(server.client())
+
+
+async def test_a_distant_replica_costs_no_lease_and_grants_go_on(server):
+    server.add_replica()
+    client = server.client()
+    with slow_replica(server, 0.6):
+        leases = [await Lock(client, f"held:{n}", ttl=3).acquire() for n in range(3)]
+        holding = asyncio.create_task(outlasts(3.5, *leases))
+        while not holding.done():
+            assert await cycle(Lock(client, "busy", ttl=3, wait=0))
+            await asyncio.sleep(0.05)
+        await holding
 
 
 async def test_replicas_are_counted_without_info(server, stream, name):
-    lock = Lock(server.client(**APP), name, wait=1)
-    await replica_counted(server, lock)
+    client = server.client(**APP)
+    await replica_counted(server, Lock(client, name, wait=1))
+    assert not await is_short(client)
     stream.hold_replies()
-    with pytest.raises(LockUnavailable, match="0 of 1 replicas"):
-        await lock.acquire()
+    assert await is_short(client)
 
 
 async def test_an_unacknowledged_grant_is_withdrawn(server, stream, name):
     stream.hold_replies()
     with pytest.raises(LockUnavailable, match="0 of 1 replicas"):
-        await Lock(server.client(), name, ttl=60, min_hold=60, wait=1).acquire()
+        await Lock(demanding(server), name, ttl=60, min_hold=60, wait=1).acquire()
     await eventually(lambda: not server.admin.exists(key_of(name)))
 
 
 async def test_an_unacknowledged_grant_is_retried_until_the_replica_has_it(server, stream, name):
     stream.hold_replies()
-    acquiring = asyncio.create_task(Lock(server.client(), name, wait=30).acquire())
+    acquiring = asyncio.create_task(Lock(demanding(server), name, wait=30).acquire())
     await keeps_asking_the_replicas(server, acquiring)
     stream.release()
     lease = await acquiring
@@ -79,7 +134,7 @@ async def test_an_unacknowledged_grant_is_retried_until_the_replica_has_it(serve
 
 async def test_a_push_is_only_a_hint_until_the_replica_has_the_hand_off(server, stream, name):
     holder = await Lock(server.client(), name, ttl=60).acquire()
-    waiter = await join_queue(Lock(server.client(), name, ttl=60))
+    waiter = await join_queue(Lock(demanding(server), name, ttl=60))
     stream.hold_replies()
     await holder.release()
     await keeps_asking_the_replicas(server, waiter)
@@ -89,13 +144,13 @@ async def test_a_push_is_only_a_hint_until_the_replica_has_the_hand_off(server, 
 
 
 async def test_an_unacknowledged_extension_does_not_count(server, stream, name):
-    lease = await Lock(server.client(), name, ttl=2).acquire()
+    lease = await Lock(demanding(server), name, ttl=2).acquire()
     stream.hold_replies()
     await lost(lease)
 
 
 async def test_a_lease_never_outlasts_its_key_on_the_replica(server, stream, name):
-    lease = await Lock(server.client(), name, ttl=6).acquire()
+    lease = await Lock(demanding(server), name, ttl=6).acquire()
     stream.hold_replies()
     waits = calls(server.admin, "wait")
     await eventually(lambda: calls(server.admin, "wait") > waits)
@@ -166,52 +221,54 @@ async def test_a_wait_is_bounded_well_below_the_lease(server, stream, proxy, nam
 
 
 @pytest.mark.parametrize("fault", ["kill", "restart", "freeze"])
-async def test_losing_a_replica_does_not_cost_a_holder_its_lock(server, user, name, fault):
+async def test_losing_a_replica_costs_no_lease_and_grants_go_on(server, user, name, fault):
     replica = server.add_replica()
-    lock = Lock(server.client(**user), name)
+    client = server.client(**user)
+    lock = Lock(client, name, ttl=3)
     await replica_counted(server, lock)
     async with lock as lease:
         await asyncio.to_thread(getattr(replica, fault))
-        await renewed(10, lease)
+        await outlasts(3, lease)
+        assert await cycle(Lock(client, "another", wait=0))
 
 
-async def test_the_remaining_replica_is_still_demanded(server, stream, name):
+async def test_the_remaining_replica_does_not_stand_in_for_one_that_has_gone(server, stream):
     other = server.add_replica()
     client = server.client()
-    lease = await Lock(client, name, ttl=4).acquire()
+    assert not await is_short(client)
     other.kill()
-    await renewed(4, lease)
-    stream.hold_replies()
-    with pytest.raises(LockUnavailable, match="0 of 1 replicas"):
-        await Lock(client, "another", wait=0).acquire()
+    assert await is_short(client)
+    assert await is_short(server.client())
 
 
-async def test_a_replica_added_later_is_demanded(server, proxy, user, name):
-    lock = Lock(server.client(**user), name, wait=0)
+async def test_a_replica_added_later_is_counted(server, proxy, user, name):
+    client = server.client(**user)
+    lock = Lock(client, name, wait=0)
     await cycle(lock)
     await asyncio.to_thread(server.add_replica, via=proxy)
     await replica_counted(server, lock)
     proxy.hold_replies()
-    with pytest.raises(LockUnavailable, match="0 of 1 replicas"):
-        await lock.acquire()
+    assert await is_short(client)
 
 
 async def test_a_holder_leaves_a_deposed_primary_for_the_one_at_its_address(
     server, proxy, user, name
 ):
     successor = server.add_replica(config=WITHOUT_INFO)
-    ttl = 10 if user else 4
-    lock = Lock(proxy.client(**user), name, ttl=ttl)
+    ttl = 6
+    lock = Lock(Store(proxy.client(**user), restart_grace=0), name, ttl=ttl)
     await replica_counted(server, lock)
     async with lock as lease:
         proxy.target = successor.port  # as when DNS changes: open connections stay where they are
         successor.admin.replicaof("NO", "ONE")
-        await renewed(ttl, lease)
+        await renewed_on(successor, lease)
         await stays_covered(lease, successor, 0.1)
     assert not successor.admin.exists(key_of(name))
 
 
-async def test_the_count_is_not_lowered_without_a_fresh_connection(server, proxy, name):
+async def test_a_lease_is_not_renewed_without_either_the_replica_or_a_fresh_connection(
+    server, proxy, name
+):
     successor = server.add_replica()
     lease = await Lock(proxy.client(), name, ttl=2).acquire()
     proxy.refuse(cut=False)

@@ -1,14 +1,18 @@
 """A restarted server has forgotten its locks, so it grants none until they would have expired."""
 
 import asyncio
-import socket
+import threading
+from contextlib import suppress
 from datetime import timedelta
 from time import monotonic
 
 import pytest
 
 from asynclock import Lock, LockUnavailable, Store
-from tests.support.actors import cycle
+from benchmarks.rig.proxy import Proxy
+from benchmarks.rig.servers import AOF, AOF_ALWAYS, RDB
+from tests.servers.support import enters_after, held_back
+from tests.support.actors import LONG, Peer, cycle
 from tests.support.steps import APP, WITHOUT_INFO, join_queue, key_of, lost
 from tests.support.waiting import eventually
 
@@ -28,23 +32,143 @@ async def up_for(server, seconds):
 
 
 @pytest.mark.parametrize("user", [{}, APP], ids=["with INFO", "INFO denied"])
-async def test_a_first_connection_to_a_fresh_server_does_not_wait(server, name, user):
-    async with Lock(server.client(**user), name, ttl=600, wait=10):
-        assert server.admin.exists(key_of(name))
+@pytest.mark.parametrize("over", ["tcp", "unix"])
+async def test_a_server_just_started_here_grants_within_half_a_second(server, name, user, over):
+    address = {"unix_socket_path": server.socket_path} if over == "unix" else {}
+
+    async def time_to_first_lock():
+        await restart(server)
+        began = monotonic()
+        async with server.client(**user, **address) as client:
+            async with Lock(client, name, ttl=600, wait=0):
+                return monotonic() - began
+
+    # A busy machine only ever adds to it, so the best of a few shows what the lock needs.
+    assert any([await time_to_first_lock() < 0.5 for _ in range(3)])
+
+
+async def test_a_young_server_elsewhere_says_how_long_is_left_and_names_the_way_out(
+    server, stack, name
+):
+    started = await restart(server)
+    proxy = stack.enter_context(Proxy(server.port, aged=False))
+    left = await held_back(Lock(proxy.client(), name, ttl=60, wait=0), "restart_grace=0")
+    assert 60 - (monotonic() - started) - 0.05 <= left <= 60
+    assert await cycle(Lock(Store(proxy.client(), restart_grace=0), name, ttl=60, wait=0))
+
+
+@pytest.mark.parametrize("data", ["empty", "stale"])
+async def test_a_new_process_waits_for_a_holder_whose_connections_are_silent(
+    server, proxy, stack, name, data
+):
+    lock = Lock(proxy.client(), name, ttl=2)
+    await cycle(lock)
+    server.checkpoint()
+    lease = await lock.acquire()
+    proxy.black_hole()
+    await asyncio.to_thread(server.restart, data)
+    assert not server.admin.exists(key_of(name))
+    elsewhere = stack.enter_context(Proxy(server.port, aged=False))
+    assert await enters_after(lease, Lock(elsewhere.client(), name, ttl=2, wait=20)) > lease.fence
+
+
+async def test_a_holder_whose_loop_is_blocked_hears_of_a_restart_on_its_machine(server, name):
+    held, finish = asyncio.Queue(), threading.Event()
+    loop = asyncio.get_running_loop()
+
+    async def hold_and_block():
+        lease = await Lock(server.client(), name, ttl=LONG).acquire()
+        loop.call_soon_threadsafe(held.put_nowait, lease)
+        finish.wait()
+
+    with Peer() as peer:
+        blocked = peer.start(hold_and_block())
+        try:
+            lease = await held.get()
+            await restart(server)
+            with suppress(LockUnavailable):  # if the holder has told Redis of the restart
+                await enters_after(lease, Lock(server.client(), name, ttl=LONG, wait=0))
+            await eventually(lambda: lease.remaining == 0)
+            await held_back(Lock(server.client(), name, ttl=LONG, wait=0), "restarted")
+        finally:
+            finish.set()
+            await blocked
+
+
+@pytest.mark.parametrize("user", [{}, APP], ids=["with INFO", "INFO denied"])
+@pytest.mark.parametrize("is_first", [True, False], ids=["it is back first", "it is back second"])
+async def test_a_process_that_knew_the_server_keeps_min_hold_for_all(server, name, user, is_first):
+    def job(client):
+        return Lock(client, name, ttl=1, min_hold=3600, wait=0)
+
+    witness = server.client(**user)
+    await cycle(job(witness))
+    await restart(server)
+    if not is_first:
+        assert not await job(server.client(**user)).locked()
+    assert await held_back(job(witness), "restarted") > 3500
+    assert await held_back(job(server.client(**user)), "restarted") > 3500
+
+
+@pytest.mark.server(*AOF_ALWAYS)
+@pytest.mark.parametrize("signal", ["stop", "kill"])
+async def test_a_restart_that_provably_lost_nothing_costs_nothing(server, proxy, name, signal):
+    client = proxy.client()
+    async with Lock(client, name, ttl=60) as lease:
+        getattr(server, signal)()
+        await asyncio.to_thread(server.start)
+        for redis in (proxy.client(), client):
+            assert await cycle(Lock(redis, "another", ttl=60, wait=3)) > lease.fence
+        assert await Lock(client, name).locked()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        pytest.param("whole", marks=pytest.mark.server(*RDB), id="a snapshot"),
+        pytest.param(None, marks=pytest.mark.server(*AOF), id="a log synced each second"),
+        pytest.param("empty", marks=pytest.mark.server(*AOF_ALWAYS), id="a log that is lost"),
+        pytest.param(
+            None,
+            marks=pytest.mark.server(*AOF_ALWAYS, "--no-appendfsync-on-rewrite", "yes"),
+            id="a log that is not always synced",
+        ),
+    ],
+)
+async def test_other_persistence_proves_nothing(server, proxy, name, data):
+    await cycle(Lock(proxy.client(), name))
+    await asyncio.to_thread(server.restart, data)
+    assert await held_back(Lock(proxy.client(), name, ttl=LONG, wait=0), "restarted") > 60
+
+
+async def test_restart_grace_holds_on_a_server_that_gives_no_run_id(server, proxy, name):
+    proxy.edit_info(run_id=None)
+    lock = Lock(Store(proxy.client(), restart_grace=600), name, ttl=1, wait=0)
+    await cycle(lock)
+    await restart(server)
+    assert await held_back(lock, "restarted") > 500
+
+
+async def test_threads_that_first_use_a_store_together_see_no_restart(server):
+    store, together = Store(server.client(**APP)), threading.Barrier(4)
+
+    def first_use(name):
+        together.wait()
+        return asyncio.run(cycle(Lock(store, name, ttl=LONG, wait=1)))
+
+    assert all(await asyncio.gather(*(asyncio.to_thread(first_use, name) for name in "abcd")))
 
 
 @pytest.mark.parametrize("user", [{}, APP], ids=["with INFO", "INFO denied"])
 async def test_a_reconnect_is_not_taken_for_a_restart(server, proxy, name, user):
-    lock = Lock(proxy.client(**user), name, ttl=600, wait=10)
-    before = await cycle(lock)
+    client = proxy.client(**user)
+    before = await cycle(Lock(client, name, ttl=3, wait=20))
     proxy.cut()
-    assert await cycle(lock) > before
+    assert await cycle(Lock(client, name, ttl=3, wait=0.5)) > before
 
 
 @pytest.mark.parametrize("user", [{}, APP], ids=["with INFO", "INFO denied"])
 async def test_nothing_is_granted_for_one_ttl_after_a_restart(server, name, user):
-    for _ in range(50):  # without INFO, the sign of a restart is that client ids begin again
-        socket.create_connection((server.host, server.port)).close()
     client = server.client(**user)
     before = await cycle(Lock(client, name))
     started = await restart(server)
@@ -53,13 +177,13 @@ async def test_nothing_is_granted_for_one_ttl_after_a_restart(server, name, user
     assert after > before
 
 
-async def test_a_shorter_wait_reports_the_restart_and_writes_nothing(server, name):
+async def test_a_shorter_wait_reports_the_restart_and_takes_nothing(server, name):
     lock = Lock(server.client(), name, ttl=600, wait=1)
     await cycle(lock)
     await restart(server)
     with pytest.raises(LockUnavailable, match="restarted"):
         await lock.acquire()
-    assert server.admin.dbsize() == 0
+    assert not server.admin.keys(f"*{name}*")
 
 
 async def test_a_waiter_enters_only_after_the_forgotten_holder_has_stopped(server, proxy, name):
@@ -102,9 +226,11 @@ async def test_restart_grace_applies_again_after_each_restart(server, name):
     assert monotonic() >= started + 2
 
 
-async def test_restart_grace_is_refused_where_the_uptime_is_hidden(server, name):
-    with pytest.raises(LockUnavailable, match="INFO"):
-        await Lock(Store(server.client(**APP), restart_grace=10), name).acquire()
+async def test_restart_grace_counts_from_the_first_visit_where_the_uptime_is_hidden(server, name):
+    await up_for(server, 1)
+    began = monotonic()
+    await cycle(Lock(Store(server.client(**APP), restart_grace=1), name, ttl=1, wait=20))
+    assert monotonic() >= began + 1
 
 
 def test_a_ttl_over_restart_grace_is_an_error(server, name):
@@ -124,8 +250,8 @@ def test_restart_grace_must_be_a_time(server, grace, error):
 
 async def test_max_hold_does_not_shorten_the_wait_after_a_restart(server, proxy, name):
     capped = Lock(server.client(), name, ttl=30, max_hold=0.5, wait=2.5)
-    await cycle(capped)
     holder = await Lock(proxy.client(), name, ttl=30).acquire()
+    assert await capped.locked()
     proxy.refuse()
     server.restart()
     with pytest.raises(LockUnavailable):

@@ -6,8 +6,10 @@ import pytest
 
 from asynclock import Lock, LockTimeout, LockUnavailable
 from benchmarks.rig.topologies import SentinelGroup
+from tests.servers.support import outlasts, renewed_on
 from tests.support.actors import cycle
 from tests.support.steps import Crowd, key_of, lost, renewed, stays_covered
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -27,7 +29,7 @@ async def test_holders_and_waiters_ride_out_a_manual_failover(calm_group):
     crowd = await Crowd(calm_group.client(), ttl=15).gather()
     await asyncio.to_thread(calm_group.settle)
     successor = await asyncio.to_thread(calm_group.failover)
-    await crowd.holds_on()
+    await renewed_on(successor, *crowd.leases)
     # The old primary still takes writes, and a holder that renewed there would fail this.
     for lease in crowd.leases:
         await stays_covered(lease, successor, 0.05)
@@ -39,8 +41,9 @@ async def test_holders_and_waiters_ride_out_a_manual_failover(calm_group):
 async def test_holders_and_waiters_ride_out_a_crash_of_the_primary(group):
     crowd = await Crowd(group.client(), ttl=60).gather()
     await asyncio.to_thread(group.settle)
+    (successor,) = group.replicas()
     group.primary().kill()
-    await crowd.holds_on()
+    await renewed_on(successor, *crowd.leases)
     await crowd.takes_turns()
 
 
@@ -48,18 +51,32 @@ async def test_a_holder_rides_out_a_frozen_primary(group, name):
     async with Lock(group.client(), name, ttl=20) as lease:
         old = group.primary()
         old.freeze()
-        await renewed(20, lease)
-        assert group.primary() is not old
+        await eventually(lambda: group.primary() is not old)
+        await renewed_on(group.primary(), lease)
         await stays_covered(lease, group.primary(), 0.05)
 
 
 async def test_losing_the_replica_does_not_cost_a_holder_its_lock(calm_group, name):
-    async with Lock(calm_group.client(), name) as lease:
+    async with Lock(calm_group.client(), name, ttl=4) as lease:
         calm_group.replicas()[0].kill()
-        await renewed(10, lease)
+        await outlasts(4, lease)
 
 
-async def test_the_count_is_not_lowered_without_a_majority_of_sentinels(calm_group, name):
+async def test_a_replica_that_is_past_promoting_no_longer_needs_the_sentinels(calm_group, name):
+    client = calm_group.client()
+    await cycle(Lock(client, name))
+    calm_group.replicas()[0].kill()
+    async with Lock(client, name, ttl=4) as lease:
+        assert lease.remaining <= 2.5
+        for each in calm_group.sentinels:
+            each.admin.sentinel_set(calm_group.service, "down-after-milliseconds", 200)
+        await eventually(lambda: lease.check() or lease.remaining > 2.5)
+        for sentinel in calm_group.sentinels[1:]:
+            sentinel.kill()
+        await outlasts(4, lease)
+
+
+async def test_a_lease_needs_either_the_replica_or_a_majority_of_sentinels(calm_group, name):
     lease = await Lock(calm_group.client(), name, ttl=3).acquire()
     (replica,) = calm_group.replicas()
     for sentinel in calm_group.sentinels[1:]:

@@ -1,11 +1,12 @@
-"""Servers that evict, are full, or have dropped their scripts."""
+"""Servers that are full, have dropped their scripts, or have had their clock stepped back."""
 
 import asyncio
+import json
 from functools import partial
 
 import pytest
 
-from asynclock import Lock, LockUnavailable, Semaphore, Store
+from asynclock import Lock, LockUnavailable, Semaphore
 from tests.support.actors import LONG, cycle, line_up, soon
 from tests.support.observing import calls, expires_at
 from tests.support.waiting import eventually
@@ -16,18 +17,8 @@ async def renewal(server, key):
     await eventually(lambda: expires_at(server.admin, key) > first)
 
 
-@pytest.mark.parametrize("policy", ["volatile-lru", "allkeys-lfu", "volatile-ttl"])
-async def test_a_server_that_may_evict_is_refused_with_the_fix(server, redis, name, lock, policy):
-    server.admin.config_set("maxmemory", "100mb", "maxmemory-policy", policy)
-    with pytest.raises(LockUnavailable, match=rf"{policy}.*noeviction.*allow_eviction=True"):
-        await soon(lock().acquire())
-    assert server.admin.dbsize() == 0
-    await cycle(Lock(Store(redis, allow_eviction=True), name))
-
-
-@pytest.mark.parametrize("setting", [("maxmemory", "100mb"), ("maxmemory-policy", "allkeys-lru")])
-async def test_a_limit_or_a_policy_alone_evicts_nothing_and_is_accepted(server, lock, setting):
-    server.admin.config_set(*setting)
+async def test_a_limit_with_no_policy_evicts_nothing_and_is_accepted(server, lock):
+    server.admin.config_set("maxmemory", "100mb")
     assert await cycle(lock())
 
 
@@ -81,6 +72,22 @@ async def test_a_whole_cycle_on_a_fresh_server_uses_evalsha_and_no_eval(server, 
 
 async def test_a_fence_grows_although_the_clock_is_behind_the_last_one(server, lock):
     ahead = await cycle(lock()) + 3600 * 10**6
-    (fence_key,) = server.admin.keys()
+    (fence_key,) = server.admin.keys("*\0fence")
     server.admin.set(fence_key, ahead)
     assert [await cycle(lock()), await cycle(lock())] == [ahead + 1, ahead + 2]
+
+
+async def test_a_release_frees_the_lock_although_the_clock_has_stepped_back(server, key, lock):
+    """Nothing can tell a clock that went back 30 s from stored times that went forward 30 s."""
+    admin = server.admin
+    async with lock(label="not the fast path"):
+        *start, since, expires, rest = admin.get(key).split(" ", 6)
+        since, expires = int(since) + 30_000, int(expires) + 30_000
+        admin.set(key, " ".join([*start, str(since), str(expires), rest]), pxat=expires)
+        (mark_key,) = admin.keys("*\0server")
+        mark = json.loads(admin.get(mark_key))
+        mark |= {time: mark[time] + 30 for time in ("written", "met", "started", "restarted")}
+        admin.set(mark_key, json.dumps(mark))
+        (waiter,) = await line_up(lock())
+    await waiter.leave()
+    assert await cycle(Lock(server.client(), key.removeprefix("asynclock:"), wait=0))

@@ -1,0 +1,72 @@
+"""`ready()` raises what an acquire would meet, on every topology."""
+
+import pytest
+
+from asynclock import LockUnavailable, Quorum, Store
+from benchmarks.rig.proxy import Proxy
+from benchmarks.rig.topologies import Cluster, OneAddress, SentinelGroup
+from tests.support.observing import calls
+
+
+async def test_one_server(server):
+    store = Store(server.client())
+    await store.ready()
+    assert not server.admin.keys("*probe*")
+    server.admin.config_set("maxmemory", 1)
+    with pytest.raises(LockUnavailable, match="maxmemory"):
+        await store.ready()
+    server.kill()
+    with pytest.raises(LockUnavailable, match="cannot reach"):
+        await store.ready()
+
+
+async def test_a_young_server_is_ready_for_a_short_ttl_first(server, stack):
+    proxy = stack.enter_context(Proxy(server.port))
+    proxy.edit_info(uptime_in_seconds=30)
+    store = Store(proxy.client())
+    await store.ready()
+    with pytest.raises(LockUnavailable, match="grants resume in"):
+        await store.ready(ttl=600)
+
+
+async def test_one_address():
+    with OneAddress() as site:
+        await Store(site.client()).ready()
+        with pytest.raises(LockUnavailable, match="1 of 2 replicas"):
+            await Store(site.client(), replicas=2).ready()
+        site.address.move_to(site.replicas()[0])
+        with pytest.raises(LockUnavailable, match="is a replica"):
+            await Store(site.client()).ready()
+        site.promote()
+        with pytest.raises(LockUnavailable, match="become primary"):
+            await Store(site.client()).ready()
+
+
+async def test_sentinel():
+    with SentinelGroup(failure_timeout=60) as group:
+        await Store(group.client()).ready()
+        for sentinel in group.sentinels[1:]:
+            sentinel.kill()
+        with pytest.raises(LockUnavailable, match="majority of Sentinels"):
+            await Store(group.client()).ready()
+
+
+async def test_a_cluster_needs_every_primary():
+    with Cluster(failure_timeout=60) as cluster:
+        store = Store(cluster.client())
+        await store.ready()
+        assert all(calls(server.admin) for server in cluster.servers)
+        cluster.servers[-1].kill()
+        with pytest.raises(LockUnavailable, match="cannot reach"):
+            await store.ready()
+
+
+async def test_a_quorum_needs_a_majority(servers):
+    with pytest.raises(LockUnavailable, match="restarted"):
+        await Quorum([server.client() for server in servers], restart_grace=600).ready()
+    quorum = Quorum([server.client() for server in servers], restart_grace=0)
+    servers[0].kill()
+    await quorum.ready()
+    servers[1].kill()
+    with pytest.raises(LockUnavailable, match="no majority"):
+        await quorum.ready()
