@@ -81,9 +81,9 @@ def test_a_whole_restart_does_not_end_the_wait_of_the_one_before():
     assert wait(look(replace(RESTARTED, run_id="a3", uptime=0), lossy, durable=True)) == TTL - 3
 
 
-def test_among_replicas_a_restart_is_free_only_for_the_server_that_wrote_the_mark():
+def test_among_replicas_a_restart_is_at_best_a_promotion():
     stored = look(WITH_B, now=THEN, durable=True)
-    assert wait(look(RESTARTED, stored, durable=True)) == 0
+    assert wait(look(RESTARTED, stored, durable=True)) == PROMOTION_WAIT
     assert wait(look(replace(RESTARTED, port=7002), stored, durable=True)) == TTL - 2
 
 

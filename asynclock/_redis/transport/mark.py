@@ -122,8 +122,9 @@ def _first_mark(stored: Mark | None, remembered: Mark | None, seen: Sighting) ->
     promoted = bool(facts.forked_from) or (facts.forked_from is None and earlier is not None)
     place = f"{seen.own_ip}:{facts.port}" if seen.own_ip and facts.port else None
     whole = stored is not None and stored.durable and seen.durable and facts.forked_from == ""
-    if before.replicas:  # their files hold this mark too, and a restart hides a promotion
-        whole = whole and place is not None and place == before.place
+    if whole and before.replicas:
+        # Their files hold this mark too, and one of them may have been primary in the meantime.
+        whole, promoted = place is not None and place == before.place, True
 
     if facts.uptime is None:
         # Nothing says how long it has run. Only a mark that has vanished shows that data was lost.
