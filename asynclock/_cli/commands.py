@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Coroutine
 from functools import wraps
+from itertools import islice
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -15,11 +16,13 @@ from rich.console import Group
 from rich.live import Live
 from typer import Argument, Option
 
-from .. import Lock, LockLost, LockTimeout, LockUnavailable, Quorum, Semaphore, Store
+from .. import Lock, LockLost, LockTimeout, LockUnavailable, Quorum, Semaphore, Store, __version__
+from .._core import timing
 from . import doctor as checks
 from . import views
+from .listing import Listing
 from .target import Target
-from .text import complain, console, explain, plain, print_json
+from .text import complain, console, explain, plain, print_json, progress, say
 
 _STATUSES: dict[type[Exception], int] = {
     LockUnavailable: 69,
@@ -29,7 +32,9 @@ _STATUSES: dict[type[Exception], int] = {
     TypeError: 2,
 }
 _UNEXPECTED = 70
-_ANY_TTL = 0.1  # for a lock that is never taken; no --restart-grace is too short for it
+_ANY_TTL = (
+    timing.SHORTEST_TTL
+)  # for a lock that is never taken; no --restart-grace is too short for it
 
 Name = Annotated[str, Argument(metavar="NAME", help="The lock's name.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -37,6 +42,21 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 app = typer.Typer(
     help="Hold, inspect and revoke locks on Redis.", add_completion=False, rich_markup_mode=None
 )
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"asynclock {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", help="Print the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
 
 
 def execute() -> int:
@@ -91,6 +111,8 @@ async def run(
     min_hold: Annotated[float, _seconds("Keep the name taken this long after the grant.")] = 0,
     max_hold: Annotated[float | None, _seconds("End the command, as a loss, by then.")] = None,
     limit: Annotated[int | None, Option(metavar="N", help="Let up to N commands in.")] = None,
+    permits: Annotated[int, Option(metavar="N", help="How many of --limit to take.")] = 1,
+    label: Annotated[str | None, Option(metavar="TEXT", help="Shown by ls and show.")] = None,
     kill_after: Annotated[float, _seconds("The most time from SIGTERM to SIGKILL.")] = 5,
 ) -> int:
     """Run a command while holding a lock.
@@ -105,12 +127,16 @@ async def run(
     if not 0 <= kill_after <= 86400:
         raise ValueError(f"--kill-after must be between 0 s and a day, not {kill_after}")
     options: dict[str, Any] = {"ttl": ttl, "wait": wait, "min_hold": min_hold, "max_hold": max_hold}
-    options["cancel_on_loss"] = False
+    options |= {"label": label, "cancel_on_loss": False}
     store = target.store()
-    lock = (
-        Lock(store, name, **options) if limit is None else Semaphore(store, name, limit, **options)
-    )
-    return await Job(words, min(ttl, max_hold or ttl), kill_after).run(lock)
+    lock: Lock | Semaphore
+    if limit is not None:
+        lock = Semaphore(store, name, limit, permits=permits, **options)
+    elif permits == 1:
+        lock = Lock(store, name, **options)
+    else:
+        raise ValueError("--permits needs --limit")
+    return await Job(words, kill_after).run(lock, store)
 
 
 @command
@@ -120,36 +146,49 @@ async def ls(
     watch: Annotated[bool, Option("--watch", help="Refresh every second, until Ctrl-C.")] = False,
     as_json: Json = False,
 ) -> int:
-    """List the locks that are held."""
-    store, screen = target.store(), console()
-    if watch and screen.is_terminal and not as_json:
+    """List the locks that are held, and any deadlock among them."""
+    store = target.store()
+    if watch and console().is_terminal and not as_json:
         await _watch(store, pattern)
     while True:
         try:
-            snapshots = [snapshot async for snapshot in store.locks(pattern)]
+            await _list(store, pattern, as_json)
         except LockUnavailable as error:
             complain(f"cannot list locks: {error.reason}")
             if not watch:
                 return _STATUSES[LockUnavailable]
-        else:
-            if as_json:
-                print_json([views.as_json(snapshot) for snapshot in snapshots])
-            else:
-                screen.print(views.listing(snapshots))
-            if not watch:
-                return 0
+        if not watch:
+            return 0
         await asyncio.sleep(1)
+
+
+async def _list(store: Store | Quorum, pattern: str, as_json: bool) -> None:
+    listing = Listing(pattern, as_json)
+    with progress(lambda: f"read {listing.count:,} locks" if listing.count else "scanning keys"):
+        await listing.read(store)
+    if as_json:
+        sys.stdout.writelines(listing.json_parts())
+        for line in listing.deadlocks():
+            say(line)
+    else:
+        sys.stdout.writelines(f"{line}\n" for line in listing.lines())
+        sys.stdout.writelines(f"\n{line}\n" for line in listing.deadlocks())
+    sys.stdout.flush()
 
 
 async def _watch(store: Store | Quorum, pattern: str) -> NoReturn:
     heading = plain(f"Locks that match {pattern}, every second. Ctrl-C ends.", "dim")
     with Live(heading, console=console(), auto_refresh=False, screen=True) as live:
         while True:
+            listing = Listing(pattern, as_json=False)
             try:
-                view = views.listing([snapshot async for snapshot in store.locks(pattern)])
+                await listing.read(store)
             except LockUnavailable as error:
-                view = plain(explain(error.reason), "red")
-            live.update(Group(heading, "", view), refresh=True)
+                view = [plain(explain(error.reason), "red")]
+            else:
+                view = [plain(line, "red") for line in listing.deadlocks()]
+                view += map(plain, islice(listing.lines(), live.console.height))
+            live.update(Group(heading, "", *view), refresh=True)
             await asyncio.sleep(1)
 
 
@@ -164,7 +203,12 @@ async def show(target: Target, name: Name, as_json: Json = False) -> None:
 
 
 @command
-async def revoke(target: Target, name: Name, as_json: Json = False) -> int:
+async def revoke(
+    target: Target,
+    name: Name,
+    fence: Annotated[int | None, Option(metavar="N", help="Only the holder with it.")] = None,
+    as_json: Json = False,
+) -> int:
     """Take a lock from its holders.
 
     The next waiter enters once they have stopped or their leases have run out. Exits with 1 if
@@ -172,11 +216,11 @@ async def revoke(target: Target, name: Name, as_json: Json = False) -> int:
     """
     lock = Lock(target.store(), name, ttl=_ANY_TTL)
     snapshot = await lock.inspect()
-    revoked = await lock.revoke()
+    revoked = await lock.revoke(fence=fence)
     if as_json:
         print_json({**views.as_json(snapshot), "revoked": revoked})
     else:
-        console().print(plain(views.revocation(snapshot, revoked)))
+        console().print(plain(views.revocation(snapshot, fence, revoked)))
     return 0 if revoked else 1
 
 

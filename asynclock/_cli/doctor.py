@@ -1,4 +1,7 @@
-"""Checks whether a deployment is fit for locks, and says what to change."""
+"""Checks whether a deployment is fit for locks, and says what to change.
+
+Any command may be denied and any field of INFO missing. A check then says that it cannot tell.
+"""
 
 import asyncio
 import re
@@ -7,35 +10,25 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from statistics import median
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from redis.asyncio import Redis
-from redis.exceptions import NoPermissionError, RedisClusterException, RedisError, ResponseError
+from redis.exceptions import RedisClusterException, RedisError, ResponseError
 from rich.console import Group, RenderableType
 from rich.padding import Padding
 
-from .. import Lock, LockError
+from .. import Lock, LockError, LockUnavailable
+from .._core.errors import LastingRefusal
+from .rights import LOCKS_FAIL, Gaps, try_commands
 from .target import Target
 from .text import explain, plain, table
 
 OK, WARN, FAIL = "ok", "warn", "fail"
 _COLOURS = {OK: "green", WARN: "yellow", FAIL: "bold red"}
 _SLOW = 0.01
+_DEFAULT_TTL = 10.0
 
-# Each command that a lock uses, in a form that passes the ACL check and then changes nothing.
-NEEDED = (
-    "EVALSHA 0 0", "EVAL return 0", "TIME", "TYPE key", "EXISTS key", "GET key", "SET key 0 XX",
-    "DEL key", "PTTL key", "PEXPIRE key 0", "PEXPIREAT key 0", "HGET key 0", "HSET key 0 0 0",
-    "HDEL key 0", "HLEN key", "HVALS key", "ZADD key XX 0 0", "ZREM key 0", "ZSCORE key 0",
-    "ZRANGE key 0 0", "ZRANGEBYSCORE key 0 0", "ZREMRANGEBYSCORE key 0 0",
-)  # fmt: skip
-_USEFUL = {
-    "waiters poll": ("SUBSCRIBE channel", "PUBLISH channel 0", "PUBSUB NUMSUB"),
-    "scripts are sent in full": ("SCRIPT LOAD return",),
-    "eviction goes unnoticed": ("INFO server",),
-    "replicas cannot acknowledge": ("WAIT 0 1",),
-    "ls fails": ("SCAN 0 COUNT 1",),
-}
+Info = dict[str, str]
 
 
 class Finding(NamedTuple):
@@ -48,7 +41,9 @@ class Finding(NamedTuple):
 async def examine(target: Target) -> dict[str, list[Finding]]:
     """The findings for each primary by its address, and under "all" for the whole."""
     name = f"doctor:{secrets.token_hex(8)}"
-    lock = Lock(target.store(), name, ttl=min(target.restart_grace or 5, 5), wait=0)
+    store = target.store()
+    # A young server holds a grant back for its ttl, so the trial uses the default one if it may.
+    lock = Lock(store, name, ttl=min(target.restart_grace or _DEFAULT_TTL, _DEFAULT_TTL), wait=0)
 
     async def collect(client: Redis) -> list[Finding]:
         return [finding async for finding in _examine(client, target, name)]
@@ -60,10 +55,16 @@ async def examine(target: Target) -> dict[str, list[Finding]]:
     except (RedisError, RedisClusterException) as error:
         return {"all": [_unreachable(error)]}
     try:
+        await store.ready()
         async with lock:
             trial = Finding("lock", OK, "a trial lock was taken and released")
     except LockError as error:
-        trial = Finding("lock", FAIL, explain(error.reason))
+        is_healthy = all(each.status != FAIL for found in findings for each in found)
+        may_pass = isinstance(error, LockUnavailable) and not isinstance(
+            error.__cause__, LastingRefusal
+        )
+        held_back = "grants are held back: " if is_healthy and may_pass else ""
+        trial = Finding("lock", FAIL, held_back + explain(error.reason))
     return {**report, "all": [trial]}
 
 
@@ -82,18 +83,16 @@ def render(report: dict[str, list[Finding]]) -> RenderableType:
 
 
 async def _examine(client: Redis, target: Target, name: str) -> AsyncIterator[Finding]:
+    client.response_callbacks.clear()  # redis-py's parsers expect what stock Redis sends
     try:
         yield await _round_trip(client)
-        try:
-            info = await client.info()
-        except ResponseError:
-            for check in ("eviction", "persistence", "replicas"):
-                yield Finding(check, WARN, "unknown: INFO is denied", "allow this user +info")
-        else:
-            yield _eviction(info, target)
-            yield _persistence(info, await _setting(client, "appendfsync"), target)
-            yield _replicas(info, target)
-        yield await _rights(client, target, name)
+        info = await _info(client)
+        yield _eviction(info, target)
+        yield _persistence(info, await _is_durable(client, info), target)
+        yield _replicas(info, target)
+        missing, denied = await try_commands(client, target, name)
+        yield _commands(missing)
+        yield _rights(denied, client.connection_pool.connection_kwargs.get("username"))
     except RedisError as error:
         yield _unreachable(error)
 
@@ -114,92 +113,130 @@ async def _round_trip(client: Redis) -> Finding:
     detail = f"{median(times) * 1000:.2f} ms"
     if median(times) < _SLOW:
         return Finding("round trip", OK, detail)
-    fix = f"use a nearer Redis, or keep every ttl above {median(times) * 20:.1f} s"
+    fix = "use a nearer Redis: every acquire, renewal and release takes a round trip"
     return Finding("round trip", WARN, detail, fix)
 
 
-async def _setting(client: Redis, name: str) -> str | None:
+def _text(reply: object) -> str:
+    return reply.decode(errors="replace") if isinstance(reply, bytes) else str(reply)
+
+
+async def _info(client: Redis) -> Info:
+    """Empty where INFO is denied."""
     try:
-        return str((await client.config_get(name))[name])
-    except (ResponseError, KeyError):
-        return None
+        lines = _text(await client.info()).splitlines()
+    except ResponseError:
+        return {}
+    return {name: value for name, _, value in (line.partition(":") for line in lines) if value}
 
 
-def _eviction(info: dict[str, Any], target: Target) -> Finding:
-    policy = info.get("maxmemory_policy", "noeviction")
-    if policy == "noeviction" or not info.get("maxmemory"):
+def _number(info: Info, field: str) -> int | None:
+    text = info.get(field, "")
+    return int(text) if re.fullmatch(r"[0-9]{1,20}", text) else None
+
+
+def _unseen(info: Info, field: str) -> str:
+    return f"INFO has no usable {field}" if info else "INFO is denied"
+
+
+def _cannot_tell(check: str, info: Info, field: str, fix: str | None = None) -> Finding:
+    return Finding(check, WARN, f"cannot tell: {_unseen(info, field)}", fix)
+
+
+def _eviction(info: Info, target: Target) -> Finding:
+    policy = info.get("maxmemory_policy", "")
+    fix = "set maxmemory-policy to noeviction or a volatile-* policy"
+    if policy == "noeviction":
         return Finding("eviction", OK, "keys are never evicted")
+    if policy.startswith("volatile-"):
+        return Finding("eviction", OK, f"{policy} spares keys with no TTL, which locks rest on")
+    if not policy.startswith("allkeys-"):
+        advice = "make sure that the policy is noeviction or volatile-*"
+        return _cannot_tell("eviction", info, "maxmemory_policy", advice)
+    if _number(info, "maxmemory") == 0:
+        return Finding("eviction", OK, f"{policy} evicts nothing while there is no maxmemory")
     status = WARN if target.allow_eviction else FAIL
-    detail = f"{policy} may evict a held lock"
-    return Finding("eviction", status, detail, "set maxmemory-policy to noeviction")
+    return Finding("eviction", status, f"{policy} may evict a held lock", fix)
 
 
-def _persistence(info: dict[str, Any], fsync: str | None, target: Target) -> Finding:
-    logged = info.get("aof_enabled")
-    if logged and fsync == "always":
+async def _is_durable(client: Redis, info: Info) -> bool | None:
+    """Whether every write reaches the disk before it is answered. None if that cannot be seen."""
+    logged = _number(info, "aof_enabled")
+    if not logged:
+        return None if logged is None else False
+    for setting, wanted in (("appendfsync", "always"), ("no-appendfsync-on-rewrite", "no")):
+        try:
+            reply = await client.config_get(setting)
+        except ResponseError:
+            return None
+        values = list(reply.values() if isinstance(reply, dict) else reply or ())
+        if not values:
+            return None
+        if _text(values[-1]) != wanted:
+            return False
+    return True
+
+
+def _persistence(info: Info, is_durable: bool | None, target: Target) -> Finding:
+    if is_durable:
         return Finding("persistence", OK, "every write reaches the disk")
-    detail = "a crash may forget the newest locks" if logged else "a restart forgets held locks"
-    if target.restart_grace or (target.quorum and target.restart_grace is None):
-        return Finding("persistence", OK, f"{detail}, which the restart grace covers")
-    fix = "give every client a restart grace, or set appendonly yes and appendfsync always"
-    return Finding("persistence", WARN, detail, fix)
+    if is_durable is None:
+        is_logged = _number(info, "aof_enabled")
+        why = "CONFIG GET is denied" if is_logged else _unseen(info, "aof_enabled")
+        detail = f"cannot tell whether a restart forgets locks ({why})"
+    else:
+        detail = "a restart may forget locks"
+    if target.restart_grace == 0:
+        detail += ", and --restart-grace 0 lets a second holder in if it does"
+        return Finding("persistence", WARN, detail, "leave out --restart-grace 0")
+    if _number(info, "uptime_in_seconds") is None:
+        return _cannot_tell("persistence", info, "uptime_in_seconds")
+    return Finding("persistence", OK, f"{detail}, so grants wait until the old leases are over")
 
 
-def _replicas(info: dict[str, Any], target: Target) -> Finding:
-    if info.get("role") == "slave":
+def _replicas(info: Info, target: Target) -> Finding:
+    role, connected = info.get("role"), _number(info, "connected_slaves")
+    if role in ("slave", "replica"):
         return Finding("replicas", FAIL, "this server is a replica", "connect to its primary")
-    states = [value["state"] for field, value in info.items() if re.fullmatch(r"slave\d+", field)]
-    online = states.count("online")
+    if role == "active-replica":
+        detail = "this server is one of several primaries, which would each grant the lock"
+        return Finding("replicas", FAIL, detail, "use a deployment with one primary")
+    if role != "master":
+        return _cannot_tell("replicas", info, "role")
+    lines = [value for field, value in info.items() if re.fullmatch(r"slave\d+", field)]
+    if connected is None and not lines:
+        return _cannot_tell("replicas", info, "connected_slaves")
+    states = [match[1] for line in lines if (match := re.search(r"\bstate=(\w+)", line))]
+    online, unlisted = states.count("online"), max(connected or 0, len(lines)) - len(states)
     detail = f"{online} online"
-    if online < (target.replicas or 0):
+    if unlisted:
+        detail += f", and cannot tell the state of {unlisted} more"
+    if online + unlisted < (target.replicas or 0):
         detail += f", but {target.replicas} must acknowledge"
         return Finding("replicas", FAIL, detail, "add replicas, or lower --replicas")
-    if online and target.replicas == 0:
-        detail += " but not waited for, so a failover may forget held locks"
+    if (states or unlisted) and target.replicas == 0:
+        detail += ", not waited for, so a failover may make two holders"
         return Finding("replicas", WARN, detail, "leave out --replicas 0")
-    if not online and not target.quorum:
-        detail = "none, so locks stop when this server does"
-        return Finding("replicas", WARN, detail, "add a replica under Sentinel or Cluster")
+    if not (online or unlisted or target.quorum):
+        detail = "none online that INFO shows, so locks may stop when this server does"
+        return Finding("replicas", WARN, detail, "add a replica, unless the service hides one")
     return Finding("replicas", OK, detail)
 
 
-async def _rights(client: Redis, target: Target, name: str) -> Finding:
-    prefix = re.sub(r"[][*?\\]", r"\\\g<0>", target.prefix)
-    words = {"key": target.prefix + name, "channel": f"{target.prefix}wake:{name}"}
-    needed = (*NEEDED, "CLUSTER SLOTS") if target.cluster else NEEDED
-    effects: dict[str, None] = {}
-    rules: dict[str, None] = {}
-    for effect, probes in {"locks fail": needed, **_USEFUL}.items():
-        for probe in probes:
-            try:
-                await _try(client, [words.get(word, word) for word in probe.split()])
-            except NoPermissionError as error:
-                effects[effect] = rules[_rule(probe, str(error), prefix)] = None
-            except ResponseError:
-                pass
-    if not effects:
+def _status(gaps: Gaps) -> str:
+    return FAIL if LOCKS_FAIL in gaps.effects else WARN
+
+
+def _commands(missing: Gaps) -> Finding:
+    if not missing.effects:
+        return Finding("commands", OK, "none that locks use was refused as unknown")
+    detail = f"the server lacks {', '.join(missing.remedies)}, so {'; '.join(missing.effects)}"
+    return Finding("commands", _status(missing), detail, "enable them, or use another server")
+
+
+def _rights(denied: Gaps, user: str | None) -> Finding:
+    if not denied.effects:
         return Finding("rights", OK, "this user may do all that locks need")
-    status = FAIL if "locks fail" in effects else WARN
-    user = client.connection_pool.connection_kwargs.get("username") or "default"
-    detail = "rights are missing, so " + ", ".join(effects)
-    return Finding("rights", status, detail, f"ACL SETUSER {user} {' '.join(rules)}")
-
-
-async def _try(client: Redis, command: list[str]) -> None:
-    connection = await client.connection_pool.get_connection()  # type: ignore[no-untyped-call]
-    try:
-        await connection.send_command(*command)
-        await connection.read_response()
-        if command[0] == "SUBSCRIBE":
-            await connection.disconnect()
-    finally:
-        await client.connection_pool.release(connection)
-
-
-def _rule(probe: str, refusal: str, prefix: str) -> str:
-    """What to add to an ACL. A refused command hides whether its key or channel is allowed."""
-    command, *arguments = probe.lower().split()
-    if "to run" not in refusal:
-        return f"~{prefix}*" if "key" in arguments else f"&{prefix}wake:*"
-    has_subcommand = command in ("script", "pubsub", "cluster")
-    return f"+{command}|{arguments[0]}" if has_subcommand else f"+{command}"
+    detail = f"rights are missing, so {'; '.join(denied.effects)}"
+    fix = f"ACL SETUSER {user or 'default'} {' '.join(denied.remedies)}"
+    return Finding("rights", _status(denied), detail, fix)

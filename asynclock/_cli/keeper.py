@@ -26,6 +26,7 @@ BLOCKED = {*FORWARDED, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 # An order is a kind and a number.
 ORDER = struct.Struct("cd")
 TRUST = b"t"  # the lease holds until this monotonic time
+MARGIN = b"m"  # SIGKILL comes this many seconds after that time
 END = b"e"  # SIGTERM now, and SIGKILL within this many seconds
 SIGNAL = b"s"  # pass on this signal
 GROUP_SIGNAL = b"g"  # the same, unless the command is in the process group that got it
@@ -104,9 +105,9 @@ class Family:
 
 
 class Keeper:
-    def __init__(self, channel: socket.socket, margin: float, grace: float) -> None:
+    def __init__(self, channel: socket.socket, grace: float) -> None:
         self._channel = channel
-        self._margin = margin  # from the lease's deadline to SIGKILL
+        self._margin = 0.0  # from the lease's deadline to SIGKILL
         self._grace = grace
         self._family = Family()
         self._group = os.getpgrp()
@@ -167,6 +168,8 @@ class Keeper:
         family = self._family
         if kind == TRUST:
             self._deadline = value
+        elif kind == MARGIN:
+            self._margin = value
         elif kind == END:
             self._kill_at = min(self._kill_at, monotonic() + value)
         elif not family.command:
@@ -185,7 +188,7 @@ def _prepare_command() -> None:
 if __name__ == "__main__":
     with socket.socket(fileno=int(sys.argv[1])) as channel:
         channel.set_inheritable(False)
-        report = Keeper(channel, *map(float, sys.argv[2:4])).run(sys.argv[4:])
+        report = Keeper(channel, float(sys.argv[2])).run(sys.argv[3:])
         with suppress(OSError):
             channel.send(REPORT.pack(*report))
     os._exit(0)  # the Popen object does not know that its process has been reaped

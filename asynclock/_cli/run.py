@@ -14,28 +14,31 @@ from time import monotonic
 
 import anyio
 
-from .. import Lease, Lock, LockLost, Semaphore
-from . import keeper
-from .text import complain
+from .. import Lease, Lock, LockError, LockLost, LossKind, Quorum, Semaphore, Store
+from .._core import timing
+from . import keeper, views
+from .text import complain, explain, say, spelt
 from .witness import Witness, watching
+
+_NOTICE_AFTER = 0.5
+_CLOCK_NOISE = 0.005  # by how much two readings of one deadline may differ
 
 
 class Job:
-    """One run of `command`. `ttl` is that of the lock, which must not cancel on loss."""
+    """One run of `command`. The lock must not cancel on loss."""
 
-    def __init__(self, command: list[str], ttl: float, grace: float) -> None:
+    def __init__(self, command: list[str], grace: float) -> None:
         self._command = command
-        self._ttl = ttl
         self._grace = grace
         self._signal = 0  # the last one that came
         self._started = False
         self._witness: asyncio.Future[Witness] = asyncio.Future()
         self._signals = keeper.heeded()
 
-    async def run(self, lock: Lock | Semaphore) -> int:
+    async def run(self, lock: Lock | Semaphore, store: Store | Quorum) -> int:
         """Returns the exit status, once every process has gone and the lock is released."""
         with anyio.open_signal_receiver(*self._signals) as signals:
-            holding = asyncio.create_task(self._hold(lock))
+            holding = asyncio.create_task(self._hold(lock, store))
             relay = asyncio.create_task(self._relay(signals, holding))
             await asyncio.wait([holding])
             relay.cancel()
@@ -54,15 +57,20 @@ class Job:
             shared = await (await self._witness).saw(self._signal)
             self._order(keeper.GROUP_SIGNAL if shared else keeper.SIGNAL, self._signal)
 
-    async def _hold(self, lock: Lock | Semaphore) -> int:
-        asyncio.current_task().set_name(os.path.basename(self._command[0]))  # type: ignore[union-attr]
+    async def _hold(self, lock: Lock | Semaphore, store: Store | Quorum) -> int:
+        holding = asyncio.current_task()
+        assert holding is not None
+        holding.set_name(os.path.basename(self._command[0]))
+        notice = asyncio.create_task(_say_why_we_wait(lock, store))
+        holding.add_done_callback(lambda _: notice.cancel())
         async with lock as lease:
+            notice.cancel()
             self._started = True
             with _terminal_restored_on_loss():
                 status, failure, overdue, leftovers = await self._supervise(lease)
                 lease.check()
                 if overdue:
-                    raise LockLost(lease.name, "it was not renewed in time")
+                    raise LockLost(lease.name, "it was not renewed in time", LossKind.expired)
         if leftovers and not self._signal:
             complain("the command left processes running, and they were ended")
         if failure:
@@ -91,8 +99,7 @@ class Job:
         return keeper.REPORT.unpack(report)
 
     def _start_keeper(self, channel: socket.socket, fence: int) -> subprocess.Popen[bytes]:
-        # A key outlives the lease's deadline by ttl / 10. SIGTERM gets half of that.
-        settings = map(str, (channel.fileno(), self._ttl / 20, self._grace))
+        settings = map(str, (channel.fileno(), self._grace))
         channel.set_inheritable(True)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, keeper.BLOCKED)
         try:
@@ -108,22 +115,42 @@ class Job:
 
     async def _vouch(self, lease: Lease) -> None:
         """Keep the keeper told of the lease's deadline, and then of its loss."""
-        deadline = 0.0
+        deadline = margin = 0.0
         try:
             while True:
-                until = monotonic() + lease.remaining
+                now, remaining = monotonic(), lease.remaining
                 lease.check()
-                self._order(keeper.TRUST, deadline := until)
-                with anyio.move_on_after(self._ttl / 30):
+                if now + remaining > deadline + _CLOCK_NOISE:
+                    # Nobody else gets in until a margin after the deadline. A lease that was
+                    # renewed for only a short time, as when a replica is gone, has a short margin.
+                    margin = timing.margin(remaining)
+                    self._order(keeper.MARGIN, margin / 2)
+                self._order(keeper.TRUST, deadline := now + remaining)
+                # Sooner towards the deadline, which a short renewal moves only at the last moment.
+                with anyio.move_on_after(max(min(margin, remaining) / 2, _CLOCK_NOISE)):
                     await lease.wait_lost()
         except LockLost as loss:
             # Any other loss before the deadline means that the key is already gone.
-            still_ours = "revoked" in loss.reason or monotonic() >= deadline
+            still_ours = loss.kind is LossKind.revoked or monotonic() >= deadline
             self._order(keeper.END, self._grace if still_ours else 0)
 
     def _order(self, kind: bytes, value: float) -> None:
         with suppress(OSError):  # the keeper has finished
             self._channel.send(keeper.ORDER.pack(kind, value))
+
+
+async def _say_why_we_wait(lock: Lock | Semaphore, store: Store | Quorum) -> None:
+    """Once, and only to a person: a cron job's mail or a log stays as it was."""
+    while sys.stderr.isatty():
+        await asyncio.sleep(_NOTICE_AFTER)
+        try:
+            if (snapshot := await lock.inspect()).holders:
+                return say(spelt(views.waiting(snapshot)))
+            await store.ready()
+        except LockError as error:
+            return say(f"waiting: {explain(error.reason)}")
+        except ValueError:  # the name is no lock, which the acquire reports
+            return
 
 
 def _in_foreground() -> bool:

@@ -1,5 +1,6 @@
 """The options that say which Redis is meant, and the clients and store that they make."""
 
+import os
 import re
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -40,13 +41,14 @@ class Target:
     ] = None
     prefix: Annotated[str, _option("prefix", "Put before every key.", "TEXT")] = "asynclock:"
     replicas: Annotated[
-        int | None, _option("replicas", "Replicas that must acknowledge. Default: all online.", "N")
+        int | None, _option("replicas", "Replicas that must acknowledge. 0 is unsafe.", "N")
     ] = None
     allow_eviction: Annotated[
         bool, _option("allow-eviction", "Accept a server that may evict a held lock.")
     ] = False
     restart_grace: Annotated[
-        float | None, _option("restart-grace", "Grant nothing on a younger server.", "SECONDS")
+        float | None,
+        _option("restart-grace", "Grant nothing on a younger server. 0 never waits.", "SECONDS"),
     ] = None
 
     def __post_init__(self) -> None:
@@ -58,9 +60,13 @@ class Target:
         if not (self.urls or self.sentinels):
             raise ValueError("which Redis? Pass --url or set REDIS_URL")
         if len(self.urls or ()) > 1 and not (self.cluster or self.quorum):
-            raise ValueError("several URLs need --cluster or --quorum")
+            raise ValueError(f"several URLs in {self._url_source} need --cluster or --quorum")
         if self.quorum and self.replicas is not None:
             raise ValueError("--replicas does not apply to --quorum")
+
+    @property
+    def _url_source(self) -> str:
+        return _source(self.urls, "--url", "REDIS_URL")
 
     def store(self) -> Store | Quorum:
         options: dict[str, Any] = {"prefix": self.prefix, "allow_eviction": self.allow_eviction}
@@ -102,7 +108,7 @@ class Target:
             }
 
     def _settings(self) -> list[dict[str, Any]]:
-        return [_parse("--url", url) for url in self.urls or ()] or [dict(_CLIENT)]
+        return [_parse(self._url_source, url) for url in self.urls or ()] or [dict(_CLIENT)]
 
     def _cluster(self) -> RedisCluster:
         seeds = self._settings()
@@ -114,7 +120,8 @@ class Target:
 
     def _sentinel(self) -> Sentinel:
         sentinel = Sentinel([])
-        sentinel.sentinels = [_client(_parse("--sentinel", url)) for url in self.sentinels or ()]
+        source = _source(self.sentinels, "--sentinel", "ASYNCLOCK_SENTINEL")
+        sentinel.sentinels = [_client(_parse(source, url)) for url in self.sentinels or ()]
         return sentinel
 
 
@@ -122,7 +129,11 @@ def _client(settings: dict[str, Any]) -> Redis:
     return Redis.from_pool(ConnectionPool(**settings))
 
 
-def _parse(option: str, url: str) -> dict[str, Any]:
+def _source(urls: list[str] | None, option: str, variable: str) -> str:
+    return variable if urls == os.environ.get(variable, "").split() else option
+
+
+def _parse(source: str, url: str) -> dict[str, Any]:
     """The error quotes no part of the URL: in a malformed one, any part may be the password."""
     try:
         parts, settings = urlsplit(url), {**_CLIENT, **parse_url(url)}
@@ -134,6 +145,6 @@ def _parse(option: str, url: str) -> dict[str, Any]:
     except (ValueError, TypeError, RedisError):
         pass
     raise ValueError(
-        f"{option} is malformed: expected redis[s]://HOST[:PORT][/DB] or unix:///PATH, with"
+        f"{source} is malformed: expected redis[s]://HOST[:PORT][/DB] or unix:///PATH, with"
         " redis-py's options only, and any password percent-encoded"
     )

@@ -1,6 +1,6 @@
 """Snapshots as tables and as JSON."""
 
-from dataclasses import asdict
+from collections.abc import Sequence
 from datetime import timedelta
 from math import inf
 from typing import Any
@@ -12,43 +12,74 @@ from .text import plain, table
 
 
 def as_json(snapshot: Snapshot) -> dict[str, Any]:
-    result = asdict(snapshot)
-    for holder in result["holders"]:
+    holders = [_fields(holder) for holder in snapshot.holders]
+    for holder in holders:
         if holder["time_left"] == inf:
             holder["time_left"] = None
-    return result
+    return _fields(snapshot) | {"holders": holders, "waiters": list(map(_fields, snapshot.waiters))}
 
 
-def listing(snapshots: list[Snapshot]) -> RenderableType:
-    """A row for each name, with its oldest holder."""
-    if not snapshots:
-        return plain("no locks are held")
-    rows = []
-    for snapshot in snapshots:
-        first, *others = snapshot.holders
-        who = _process(first) + (f" +{len(others)}" if others else "")
-        rows.append((snapshot.name, _state(snapshot), who, *_times(first), len(snapshot.waiters)))
-    return table(("NAME", "STATE", "HOLDER", "HELD", "LEFT", "WAITING"), rows)
+def _fields(record: Snapshot | Holder | Waiter) -> dict[str, Any]:
+    """As `dataclasses.asdict`, without the deep copy, which would be most of the time of `ls`."""
+    return {name: getattr(record, name) for name in record.__dataclass_fields__}
+
+
+def is_foreign(snapshot: Snapshot) -> bool:
+    return bool(snapshot.holders) and snapshot.holders[0].mode == "foreign"
+
+
+def row(snapshot: Snapshot) -> tuple[object, ...]:
+    """The name with its oldest holder, whose label comes last."""
+    first, *others = snapshot.holders
+    who = _process(first) + (f" +{len(others)}" if others else "")
+    return snapshot.name, _state(snapshot), who, *_times(first), len(snapshot.waiters), first.label
+
+
+def foreign_row(snapshot: Snapshot) -> tuple[object, ...]:
+    return snapshot.name, _duration(snapshot.holders[0].time_left)
 
 
 def details(snapshot: Snapshot) -> RenderableType:
     parts: list[RenderableType] = [plain(f"{snapshot.name}: {_state(snapshot)}", "bold")]
-    if snapshot.holders:
-        holders = [(_process(h), _task(h), h.state, h.fence, *_times(h)) for h in snapshot.holders]
-        parts += ["", table(("HOLDER", "TASK", "STATE", "FENCE", "HELD", "LEFT"), holders)]
-    if snapshot.waiters:
-        waiters = [(_process(w), _task(w), w.mode, _duration(w.waited)) for w in snapshot.waiters]
-        parts += ["", table(("WAITER", "TASK", "MODE", "WAITED"), waiters)]
+    if holders := snapshot.holders:
+        rows: list[list[object]] = [
+            [_process(h), _task(h), h.state, h.fence, *_times(h)] for h in holders
+        ]
+        parts += ["", _claims(["HOLDER", "TASK", "STATE", "FENCE", "HELD", "LEFT"], rows, holders)]
+    if waiters := snapshot.waiters:
+        rows = [[_process(w), _task(w), w.mode, _duration(w.waited)] for w in waiters]
+        parts += ["", _claims(["WAITER", "TASK", "MODE", "WAITED"], rows, waiters)]
     return Group(*parts)
 
 
-def revocation(snapshot: Snapshot, revoked: bool) -> str:
+def _claims(
+    headings: list[str], rows: list[list[object]], claims: Sequence[Holder | Waiter]
+) -> RenderableType:
+    """Permits and labels get a column only where they say something."""
+    for field, default in (("permits", 1), ("label", None)):
+        values = [getattr(claim, field) for claim in claims]
+        if any(value != default for value in values):
+            headings = [*headings, field.upper()]
+            rows = [[*cells, value] for cells, value in zip(rows, values, strict=True)]
+    return table(headings, rows)
+
+
+def waiting(snapshot: Snapshot) -> str:
+    first, *others = snapshot.holders
+    more = f", and {len(others)} more" if others else ""
+    verb = "held by" if first.state == "held" else f"{first.state} and still taken by"
+    return f"waiting for {snapshot.name!r}, {verb} {first}{more}"
+
+
+def revocation(snapshot: Snapshot, fence: int | None, revoked: bool) -> str:
     """`snapshot` is from just before."""
     if revoked:
-        holders = ", ".join(map(_process, snapshot.holders)) or "a new holder"
-        return f"{snapshot.name}: revoked from {holders}"
-    if any(holder.mode == "foreign" for holder in snapshot.holders):
+        holders = [_process(each) for each in snapshot.holders if fence in (None, each.fence)]
+        return f"{snapshot.name}: revoked from {', '.join(holders) or 'a new holder'}"
+    if is_foreign(snapshot):
         return f"{snapshot.name}: another library's key, which is left alone"
+    if fence is not None:
+        return f"{snapshot.name}: not held under fence {fence}"
     return f"{snapshot.name}: not held"
 
 
@@ -57,7 +88,7 @@ def _state(snapshot: Snapshot) -> str:
         return "free"
     first = snapshot.holders[0]
     if first.mode == "permit":
-        return f"{len(snapshot.holders)}/{snapshot.limit} permits"
+        return f"{sum(each.permits for each in snapshot.holders)}/{snapshot.limit} permits"
     return first.mode if first.state == "held" else first.state
 
 

@@ -5,8 +5,10 @@ import sys
 
 import pytest
 
+import asynclock
 from asynclock._cli import text
 from asynclock._cli.commands import execute
+from benchmarks.rig.proxy import Proxy
 from benchmarks.rig.servers import Server
 from tests.cli.support import UNAVAILABLE, USAGE, one_line
 
@@ -16,7 +18,7 @@ def refused(server, monkeypatch, capsys):
     """Runs a command line in this process, and returns the one line of its usage error."""
     monkeypatch.setenv("REDIS_URL", server.url)
     monkeypatch.setattr(logging.getLogger("asynclock"), "handlers", [])
-    text._say.cache_clear()
+    text.say.cache_clear()
 
     def refused(line):
         words = line.format(at=f"{server.host}:{server.port}", url=server.url).split()
@@ -41,6 +43,10 @@ def refused(server, monkeypatch, capsys):
             "run job --min-hold 9 --max-hold 1 -- true",
             "--min-hold (9 s) must not exceed --max-hold",
         ),
+        ("run job --permits 2 -- true", "--permits needs --limit"),
+        ("run job --limit 2 --permits 3 -- true", "permits"),
+        (f"run job --label {'x' * 257} -- true", "label"),
+        ("ls --url nonsense", "--url is malformed"),
         ("ls --url {url} --url {url}", "--cluster or --quorum"),
         ("ls --cluster --quorum", "choose one"),
         ("ls --cluster --url {url}/1", "no database but 0"),
@@ -83,6 +89,25 @@ def test_there_is_no_default_address(refused, monkeypatch):
     assert "REDIS_URL" in refused("ls")
 
 
+def test_a_bad_variable_is_named(refused, monkeypatch):
+    monkeypatch.setenv("REDIS_URL", "localhost:6379")
+    assert "REDIS_URL is malformed" in refused("ls")
+    monkeypatch.setenv("ASYNCLOCK_SENTINEL", "localhost:26379")
+    assert "ASYNCLOCK_SENTINEL is malformed" in refused("ls --url {url} --service locks")
+
+
+def test_the_version_needs_no_redis(cli):
+    result = cli("--version", env={"REDIS_URL": ""})
+    assert (result.returncode, result.stdout) == (0, f"asynclock {asynclock.__version__}\n")
+
+
+def test_a_young_server_is_refused_with_the_option_that_accepts_it(cli, server):
+    with Proxy(server.port) as proxy:
+        run = ("run", "job", "--url", f"redis://{proxy.host}:{proxy.port}", "--wait", 0)
+        assert "--restart-grace 0" in one_line(cli(*run, "--", "true"), UNAVAILABLE)
+        assert cli(*run, "--restart-grace", 0, "--", "true").returncode == 0
+
+
 def test_a_key_of_another_type_is_named(refused, server):
     server.admin.rpush("asynclock:job", "data")
     assert "another type" in refused("show job")
@@ -100,7 +125,8 @@ def test_a_wrong_password_is_named_and_not_shown(cli):
 
 
 def test_eviction_is_refused_with_the_option_that_accepts_it(cli, server):
-    server.admin.config_set("maxmemory", "100mb", "maxmemory-policy", "allkeys-lru")
+    server.admin.config_set("maxmemory", "100mb")
+    server.admin.config_set("maxmemory-policy", "allkeys-lru")
     assert "--allow-eviction" in one_line(cli("run", "job", "--", "true"), UNAVAILABLE)
     assert cli("run", "job", "--allow-eviction", "--", "true").returncode == 0
 

@@ -74,6 +74,16 @@ async def test_when_run_is_stopped_all_are_gone_before_the_key(cli, redis, send)
         assert "renewed in time" in lost(process)
 
 
+def test_a_command_outlives_the_short_leases_of_a_lost_replica(cli, server):
+    replica = server.add_replica()
+    process, (child,) = cli.hold("--ttl", 3)
+    replica.kill()
+    renewals = set()
+    until(lambda: renewals.add(server.admin.get("asynclock:job")) or len(renewals) > 4)
+    os.kill(child, signal.SIGUSR2)
+    assert process.wait() == 0
+
+
 def test_a_key_that_is_gone_gives_no_time_to_clean_up(cli, server):
     process, (child,) = cli.hold("--ttl", 3)
     server.admin.delete("asynclock:job")

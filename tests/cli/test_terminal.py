@@ -82,6 +82,22 @@ async def test_a_loss_restores_the_terminal(cli, redis, terminal):
     assert termios.tcgetattr(terminal.fd)[3] & termios.ECHO
 
 
+async def test_run_says_whom_it_waits_for(redis, terminal):
+    async with Lock(redis, "job", ttl=60, label="nightly\x1b[31m"):
+        terminal.type("asynclock run job -- true\n")
+        terminal.expect(rf"waiting for 'job', held by 'nightly\\x1b\[31m' .*:{os.getpid()}")
+    assert terminal.status() == 0
+
+
+async def test_a_slow_ls_shows_its_progress(proxy, redis, terminal):
+    async with Lock(redis, "job", ttl=60):
+        proxy.hold_replies()
+        terminal.type(f"asynclock ls --url redis://{proxy.host}:{proxy.port}\n")
+        terminal.expect("scanning keys")
+        proxy.release()
+        terminal.expect("job +exclusive")
+
+
 async def test_watch_follows_changes_and_rides_out_an_outage(server, redis, terminal):
     terminal.type("asynclock ls --watch\n")
     terminal.expect("no locks are held")
