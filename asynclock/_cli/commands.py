@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Coroutine
-from functools import wraps
+from functools import partial, wraps
 from itertools import islice
 from typing import Annotated, Any, NoReturn
 
@@ -136,7 +136,7 @@ async def run(
         lock = Lock(store, name, **options)
     else:
         raise ValueError("--permits needs --limit")
-    return await Job(words, kill_after).run(lock, store)
+    return await Job(words, kill_after, partial(store.ready, ttl=ttl)).run(lock)
 
 
 @command

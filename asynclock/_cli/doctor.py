@@ -17,8 +17,8 @@ from redis.exceptions import RedisClusterException, RedisError, ResponseError
 from rich.console import Group, RenderableType
 from rich.padding import Padding
 
-from .. import Lock, LockError, LockUnavailable
-from .._core.errors import LastingRefusal
+from .. import Lock, LockError
+from .._redis.transport.failures import HeldBack
 from .rights import LOCKS_FAIL, Gaps, try_commands
 from .target import Target
 from .text import explain, plain, table
@@ -59,11 +59,7 @@ async def examine(target: Target) -> dict[str, list[Finding]]:
         async with lock:
             trial = Finding("lock", OK, "a trial lock was taken and released")
     except LockError as error:
-        is_healthy = all(each.status != FAIL for found in findings for each in found)
-        may_pass = isinstance(error, LockUnavailable) and not isinstance(
-            error.__cause__, LastingRefusal
-        )
-        held_back = "grants are held back: " if is_healthy and may_pass else ""
+        held_back = "grants are held back: " if isinstance(error.__cause__, HeldBack) else ""
         trial = Finding("lock", FAIL, held_back + explain(error.reason))
     return {**report, "all": [trial]}
 

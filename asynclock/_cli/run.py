@@ -8,17 +8,19 @@ import socket
 import subprocess
 import sys
 import termios
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic
 
 import anyio
 
-from .. import Lease, Lock, LockError, LockLost, LossKind, Quorum, Semaphore, Store
+from .. import Lease, Lock, LockError, LockLost, LossKind, Semaphore
 from .._core import timing
 from . import keeper, views
 from .text import complain, explain, say, spelt
 from .witness import Witness, watching
+
+Probe = Callable[[], Awaitable[None]]  # raises what holds back a grant of a free lock
 
 _NOTICE_AFTER = 0.5
 _CLOCK_NOISE = 0.005  # by how much two readings of one deadline may differ
@@ -27,18 +29,19 @@ _CLOCK_NOISE = 0.005  # by how much two readings of one deadline may differ
 class Job:
     """One run of `command`. The lock must not cancel on loss."""
 
-    def __init__(self, command: list[str], grace: float) -> None:
+    def __init__(self, command: list[str], grace: float, ready: Probe) -> None:
         self._command = command
         self._grace = grace
+        self._ready = ready
         self._signal = 0  # the last one that came
         self._started = False
         self._witness: asyncio.Future[Witness] = asyncio.Future()
         self._signals = keeper.heeded()
 
-    async def run(self, lock: Lock | Semaphore, store: Store | Quorum) -> int:
+    async def run(self, lock: Lock | Semaphore) -> int:
         """Returns the exit status, once every process has gone and the lock is released."""
         with anyio.open_signal_receiver(*self._signals) as signals:
-            holding = asyncio.create_task(self._hold(lock, store))
+            holding = asyncio.create_task(self._hold(lock))
             relay = asyncio.create_task(self._relay(signals, holding))
             await asyncio.wait([holding])
             relay.cancel()
@@ -57,11 +60,11 @@ class Job:
             shared = await (await self._witness).saw(self._signal)
             self._order(keeper.GROUP_SIGNAL if shared else keeper.SIGNAL, self._signal)
 
-    async def _hold(self, lock: Lock | Semaphore, store: Store | Quorum) -> int:
+    async def _hold(self, lock: Lock | Semaphore) -> int:
         holding = asyncio.current_task()
         assert holding is not None
         holding.set_name(os.path.basename(self._command[0]))
-        notice = asyncio.create_task(_say_why_we_wait(lock, store))
+        notice = asyncio.create_task(_say_why_we_wait(lock, self._ready))
         holding.add_done_callback(lambda _: notice.cancel())
         async with lock as lease:
             notice.cancel()
@@ -139,14 +142,14 @@ class Job:
             self._channel.send(keeper.ORDER.pack(kind, value))
 
 
-async def _say_why_we_wait(lock: Lock | Semaphore, store: Store | Quorum) -> None:
+async def _say_why_we_wait(lock: Lock | Semaphore, ready: Probe) -> None:
     """Once, and only to a person: a cron job's mail or a log stays as it was."""
     while sys.stderr.isatty():
         await asyncio.sleep(_NOTICE_AFTER)
         try:
             if (snapshot := await lock.inspect()).holders:
                 return say(spelt(views.waiting(snapshot)))
-            await store.ready()
+            await ready()
         except LockError as error:
             return say(f"waiting: {explain(error.reason)}")
         except ValueError:  # the name is no lock, which the acquire reports

@@ -18,10 +18,6 @@ async def examine(url, **options):
     return {finding.check: finding for findings in report.values() for finding in findings}
 
 
-def url_of(proxy):
-    return f"redis://{proxy.host}:{proxy.port}"
-
-
 def statuses(findings):
     return {check: finding.status for check, finding in findings.items() if finding.status != "ok"}
 
@@ -87,31 +83,31 @@ async def test_durability_is_reported_only_where_it_is_seen(server):
 )
 async def test_info_is_not_trusted_to_be_whole(proxy, changes, check, status, detail):
     proxy.edit_info("replication" if "slave0" in changes else "", **changes)
-    finding = (await examine(url_of(proxy)))[check]
+    finding = (await examine(proxy.url))[check]
     assert finding.status == status
     assert detail in finding.detail
 
 
 async def test_it_says_when_grants_are_held_back(server):
-    with Proxy(server.port) as proxy:  # which makes the new server a remote one
-        trial = (await examine(url_of(proxy)))["lock"]
+    with Proxy(server.port, aged=False) as proxy:  # which makes the new server a remote one
+        trial = (await examine(proxy.url))["lock"]
         assert trial.status == "fail"
         assert re.match(r"grants are held back: .*--restart-grace 0", trial.detail)
-        assert (await examine(url_of(proxy), restart_grace=0))["lock"].status == "ok"
+        assert (await examine(proxy.url, restart_grace=0))["lock"].status == "ok"
 
 
 async def test_commands_that_the_server_lacks_are_named(proxy):
     proxy.answer_with_error("WAIT")
-    assert (await examine(url_of(proxy)))["commands"].status == "warn"
+    assert (await examine(proxy.url))["commands"].status == "warn"
     proxy.answer_with_error("EVAL")
-    finding = (await examine(url_of(proxy)))["commands"]
+    finding = (await examine(proxy.url))["commands"]
     assert finding.status == "fail"
     assert "lacks EVAL, WAIT" in finding.detail
 
 
 async def test_a_distant_server_gets_a_warning(proxy):
     proxy.delay(0.012)
-    assert (await examine(url_of(proxy)))["round trip"].status == "warn"
+    assert (await examine(proxy.url))["round trip"].status == "warn"
 
 
 async def test_a_server_that_is_down_fails(server):

@@ -102,8 +102,8 @@ def test_the_version_needs_no_redis(cli):
 
 
 def test_a_young_server_is_refused_with_the_option_that_accepts_it(cli, server):
-    with Proxy(server.port) as proxy:
-        run = ("run", "job", "--url", f"redis://{proxy.host}:{proxy.port}", "--wait", 0)
+    with Proxy(server.port, aged=False) as proxy:
+        run = ("run", "job", "--url", proxy.url, "--wait", 0)
         assert "--restart-grace 0" in one_line(cli(*run, "--", "true"), UNAVAILABLE)
         assert cli(*run, "--restart-grace", 0, "--", "true").returncode == 0
 

@@ -75,11 +75,17 @@ async def test_when_run_is_stopped_all_are_gone_before_the_key(cli, redis, send)
 
 
 def test_a_command_outlives_the_short_leases_of_a_lost_replica(cli, server):
+    def dials():
+        return server.admin.info("stats")["total_connections_received"]
+
     replica = server.add_replica()
-    process, (child,) = cli.hold("--ttl", 3)
+    assert cli("run", "job", "--", "true").returncode == 0  # so that the replica is remembered
     replica.kill()
-    renewals = set()
-    until(lambda: renewals.add(server.admin.get("asynclock:job")) or len(renewals) > 4)
+    process, (child,) = cli.hold("--ttl", 600)
+    # Each short lease rests on a fresh connection. This many span several of them.
+    enough = dials() + 10
+    until(lambda: dials() >= enough or not alive(child))
+    assert alive(child)
     os.kill(child, signal.SIGUSR2)
     assert process.wait() == 0
 

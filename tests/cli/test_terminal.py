@@ -7,6 +7,7 @@ import termios
 import pytest
 
 from asynclock import Lock
+from benchmarks.rig.proxy import Proxy
 from benchmarks.rig.servers import until
 from tests.cli.support import LOST, Terminal, alive, state
 
@@ -89,10 +90,18 @@ async def test_run_says_whom_it_waits_for(redis, terminal):
     assert terminal.status() == 0
 
 
+def test_run_says_that_a_young_server_holds_it_back(server, terminal):
+    with Proxy(server.port, aged=False) as proxy:
+        terminal.type(f"asynclock run job --ttl 600 --url {proxy.url} -- true\n")
+        terminal.expect("waiting: .*--restart-grace 0")
+        terminal.type(CTRL_C)
+        assert terminal.status() == 130
+
+
 async def test_a_slow_ls_shows_its_progress(proxy, redis, terminal):
     async with Lock(redis, "job", ttl=60):
         proxy.hold_replies()
-        terminal.type(f"asynclock ls --url redis://{proxy.host}:{proxy.port}\n")
+        terminal.type(f"asynclock ls --url {proxy.url}\n")
         terminal.expect("scanning keys")
         proxy.release()
         terminal.expect("job +exclusive")
