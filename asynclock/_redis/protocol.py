@@ -146,7 +146,7 @@ def record_parts(terms: Terms, client: bytes, origin: bytes, backed: bool) -> Re
     fields = " ".join([mode, *(str(milliseconds(t)) for t in times), "=" + quote(terms.candidate)])
     tail = b""
     if backed or terms.permits > 1 or terms.label:
-        label = terms.label.encode(errors="surrogatepass")
+        label = terms.label.encode(errors="replace")
         tail = b"\0%d %d %d %b" % (terms.limit, terms.permits, backed, label)
     is_plain = terms.mode == EXCLUSIVE and not (backed or any(times[1:]))
     return RecordParts(b"%b %b %b" % (client, fields.encode(), origin), tail, is_plain)

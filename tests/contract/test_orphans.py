@@ -59,7 +59,8 @@ async def test_the_end_of_asyncio_run_releases_what_is_held_and_awaited(site, co
         unguarded = await contest.subject(name=f"{site.name}:unguarded").acquire()
         waiter = Visitor(contest.rival())
         await contest.view.inspect()
-        return asyncio.get_running_loop(), holder, waiter, unguarded
+        unguarded.check()  # nothing refers to it once this returns
+        return asyncio.get_running_loop(), holder, waiter
 
     def run(kind_of_loop):
         with asyncio.Runner(loop_factory=kind_of_loop) as runner:
