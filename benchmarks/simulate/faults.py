@@ -199,11 +199,12 @@ class Faults:
     async def _trickle(self):
         """Packets queue up, though the connection is never silent for long."""
         process, seconds = self._worker().process, self._random.uniform(0, 2 * self._ttl)
-        pipes = [way for each in self._sockets(process) for way in (each.incoming, each.outgoing)]
+        way = self._random.choice(["incoming", "incoming", "outgoing"])
+        pipes = [getattr(socket, way) for socket in self._sockets(process)]
         self._note(process, f"trickle for {seconds:.3f} s")
         with self._cutoff(process):
             for pipe in pipes:
-                pipe.trickle(self._ttl * self._random.choice([0, 0.1, 0.25]), seconds)
+                pipe.trickle(self._ttl * self._random.choice([0.1, 0.22, 0.22]), seconds)
             await asyncio.sleep(seconds)
 
     async def _slow(self, ways, delay, seconds):

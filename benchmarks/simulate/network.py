@@ -39,7 +39,7 @@ class Pipe:
         if delay := route.delay + self.delay:
             arrival += delay * (1 - network.unevenness * network.random())
         if leaves < self._trickles_until:
-            queued = self._last_arrival + self._spacing * network.random()
+            queued = self._last_arrival + self._spacing * (1 - 0.2 * network.random())
             arrival = max(arrival, min(queued, self._trickles_until))
         self._last_arrival = max(arrival, self._last_arrival)
         if self._last_arrival < inf:
@@ -48,7 +48,7 @@ class Pipe:
             )
 
     def trickle(self, spacing, seconds):
-        """For so long, each packet arrives up to `spacing` after the one before."""
+        """For so long, each packet arrives nearly `spacing` after the one before."""
         self._spacing, self._trickles_until = spacing, self._network.scheduler.time() + seconds
 
     def fall_silent(self):
