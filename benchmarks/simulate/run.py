@@ -30,8 +30,8 @@ class Outcome:
 
 
 def simulate(library, seed, plan, faults, trace=None):
-    if not hasattr(library.api.Lease, "detach"):  # release ee1dc4a
-        plan = replace(plan, hands_over=False, weighted=False)
+    if not hasattr(library.api.Lease, "detach"):  # release ee1dc4a, which leaves no mark either
+        plan = replace(plan, hands_over=False, weighted=False, beyond_conditions=True)
     world = World(seed, library, plan.latency, jitter=3.0, trace=trace)
     world.log(None, plan)
     run = Run(world, plan, faults)

@@ -183,7 +183,7 @@ class Worker:
     async def _detach(self, attempt, lease, facts):
         """The ticket may be delivered twice, as a job queue's messages are."""
         attempt.detaching, issued = lease.remaining > 0, self.world.now()
-        text = await lease.detach(ttl=self.ttl * self.random.choice([0.1, 1, 2]))
+        text = await lease.detach(ttl=self.random.choice([0.1, self.ttl, 2 * self.ttl]))
         self.run.tickets[attempt.workload] += [Ticket(text, facts, issued)] * self.random.randint(
             1, 2
         )

@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.faults.checks import EARLY_RERUN, OVERLAP
+from benchmarks.simulate.bugs import BUGS, patches_of
 from benchmarks.simulate.library import StalePatch, load
 from benchmarks.simulate.plan import plan_of
-from benchmarks.simulate.promises import NEEDLESS_LOSS
+from benchmarks.simulate.promises import LATE_TAKEOVER, NEEDLESS_LOSS, ORPHAN, OUTLIVES
 from benchmarks.simulate.redis_model.server import Config
 from benchmarks.simulate.run import simulate
 
@@ -43,27 +44,48 @@ HOLES = {
         {"topology": "single", "kinds": ["block"], "workloads": ["lock"]},
     ),
 }
+SINGLE = {"topology": "single", "workloads": ["lock"]}
+SHARED = {"topology": "single", "workloads": ["lock", "semaphore", "rwlock"]}
+PLANTED = {
+    "overtaking-push": (
+        OUTLIVES,
+        SHARED | {"kinds": ["trickle"], "ttl": 0.3, "pace": 0.1, "gap": 0.1, "processes": 2},
+    ),
+    "deadline-from-reply": (OUTLIVES, SINGLE | {"kinds": ["delay"]}),
+    "short-restart-wait": (OVERLAP, SINGLE | {"kinds": ["restart-empty", "partition"], "gap": 2}),
+    "short-promotion-wait": (
+        OVERLAP,
+        {"topology": "replicated", "kinds": ["promote-live"], "workloads": ["lock"]},
+    ),
+    "no-backup": (OVERLAP, SINGLE | {"kinds": ["evict"], "config": EVICTING}),
+    "weightless-permits": (OVERLAP, SHARED | {"kinds": ["cancel"], "weighted": True}),
+    "no-withdrawal": (ORPHAN, SINGLE | {"kinds": ["cancel"]}),
+    "late-takeover": (LATE_TAKEOVER, SINGLE | {"kinds": ["crash"], "gap": 10, "pace": 0.6}),
+}
+FAULTS = 30
 
 
-def first_run_with(kind, library, settings, runs=60):
-    """The first seed and plan that give such a violation, or None."""
-    for seed in range(runs):
+def first_run_with(kind, library, settings):
+    """Searches, since any change of the library changes what each seed does."""
+    for seed in range(150):
         plan = replace(plan_of(seed), **{"config": Config(), "through_redis_py": False} | settings)
-        if any(each.kind == kind for each in simulate(library, seed, plan, 20).violations):
+        if any(each.kind == kind for each in simulate(library, seed, plan, FAULTS).violations):
             return seed, plan
-    return None
-
-
-def assert_found_and_absent_from_the_checkout(kind, library, settings):
-    found = first_run_with(kind, library, settings)
-    assert found is not None
-    assert simulate(load(), *found, 20).violations == []
+    pytest.fail(f"no run had the violation {kind!r}")
 
 
 @pytest.mark.parametrize("hole", HOLES)
-def test_it_finds_a_hole_of_the_old_release(hole):
+def test_it_finds_a_hole_of_the_old_release_that_is_now_closed(hole):
     kind, settings = HOLES[hole]
-    assert first_run_with(kind, load(OLD_RELEASE), settings)
+    seed, plan = first_run_with(kind, load(OLD_RELEASE), settings)
+    assert simulate(load(), seed, plan, FAULTS).violations == []
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_it_finds_a_planted_bug_in_a_run_that_is_clean_without_it(bug):
+    kind, settings = PLANTED[bug]
+    seed, plan = first_run_with(kind, load(None, patches_of(bug)), settings)
+    assert simulate(load(), seed, plan, FAULTS).violations == []
 
 
 def test_a_patch_that_no_longer_applies_is_refused():
