@@ -7,15 +7,14 @@ there, planting it is an error, and the patch must be brought up to date.
 BUGS = {
     # A grant by push forgets that a request is still out, so replies are counted from later ones.
     "overtaking-push": (
-        "_redis/claim.py",
-        "self._offer = (fence, life)\n                    return self._accept(",
-        "self._offer, self._is_busy = (fence, life), False\n"
-        "                    return self._accept(",
+        "_redis/claim/waiting.py",
+        "or (trust is not None and not self._is_busy):",
+        "or (trust is not None and not self._is_busy):\n                    self._is_busy = False",
     ),
     "deadline-from-reply": (
-        "_redis/claim.py",
-        "self._sent_at + life - terms.margin",
-        "now + life - terms.margin",
+        "_redis/claim/holding.py",
+        "self._sent_at + self._offered_life",
+        "clock.now() + self._offered_life",
     ),
     "short-restart-wait": (
         "_core/timing.py",
@@ -27,7 +26,7 @@ BUGS = {
     "weightless-permits": ("_redis/lua/queue.lua", "+ claim.permits <= limit", "+ 1 <= limit"),
     "no-withdrawal": ("_redis/lua/release.lua", "withdraw(token)", ""),
     "late-takeover": (
-        "_redis/claim.py",
+        "_redis/claim/waiting.py",
         "delay = milliseconds / 1000",
         "delay = milliseconds / 1000 + 5",
     ),

@@ -40,8 +40,10 @@ class _Stream(asyncio.Protocol):
 
     def data_received(self, data):
         self._reader.feed(data)
-        while self._open and (reply := self._reader.gets()) is not False:
-            self._listener.on_reply(reply)
+        replies = []
+        while (reply := self._reader.gets()) is not False:
+            replies.append(reply)
+        self._listener.on_replies(replies)
 
     def connection_lost(self, error):
         if self._open:

@@ -21,7 +21,13 @@ HOLES = {
     ),
     "promotion of an uncounted replica": (
         OVERLAP,
-        {"topology": "replicated", "kinds": ["promote-stale"], "workloads": ["lock"]},
+        {
+            "topology": "replicated",
+            "kinds": ["promote-stale"],
+            "workloads": ["lock"],
+            "ttl": 10,
+            "gap": 3,
+        },
     ),
     "a primary cut off with a replica": (
         OVERLAP,
