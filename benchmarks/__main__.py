@@ -97,7 +97,7 @@ def compare_locks(
     rounds: Rounds = 3,
     seconds: Annotated[
         float, Option(min=0.05, callback=finite, help="Length of a run; doubled for 1,000 tasks.")
-    ] = 1,
+    ] = 0.6,
     processes: Annotated[int | None, Option(min=1, help="By default 4.", **OWN)] = None,
     tasks: Annotated[
         int | None, Option(min=1, help="In each process; by default 16.", **OWN)

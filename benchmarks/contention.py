@@ -70,7 +70,7 @@ def run(contender, setup: Setup, workload: Workload, redis_url=None):
             worker.send((begin, end))
         rates = _server_rates(redis_url, begin, end) if redis_url else {}
         tallies = [tally for each in workers for tally in each.receive(warm_up + workload.seconds)]
-    if workload.seconds < 1 and not any(tally.acquisitions or tally.overlaps for tally in tallies):
+    if workload.seconds < 2 and not any(tally.acquisitions or tally.overlaps for tally in tallies):
         # A busy machine can sit out a run this short, which says nothing about the lock.
         return run(contender, setup, replace(workload, seconds=2 * workload.seconds), redis_url)
     figures = summarise(tallies, workload)
