@@ -69,7 +69,7 @@ async def test_a_release_that_cannot_reach_redis_is_logged_and_made_good(
 
 async def test_wait_covers_a_server_that_accepts_and_never_answers(proxy, name):
     proxy.black_hole()
-    async with proxy.client() as client:
+    async with proxy.client(socket_connect_timeout=0.2) as client:
         with pytest.raises(LockUnavailable, match="in time"):
             await soon(Lock(client, name, ttl=LONG, wait=0.2).acquire())
 

@@ -76,6 +76,7 @@ async def test_holders_and_waiters_ride_out_a_crash_of_their_primary(replicated)
     await asyncio.to_thread(replicated.settle)
     (successor,) = replicated.replicas(Crowd.key)
     replicated.primary(Crowd.key).kill()
+    await eventually(lambda: successor in replicated.primaries())
     await renewed_on(successor, *crowd.leases)
     await crowd.takes_turns()
 

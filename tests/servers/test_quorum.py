@@ -1,7 +1,6 @@
 """Redlock over independent servers."""
 
 import asyncio
-import time
 from contextlib import ExitStack
 from time import monotonic
 
@@ -10,7 +9,7 @@ import pytest
 from asynclock import Election, Lock, LockLost, LockTimeout, LockUnavailable, MultiLock, Quorum
 from benchmarks.rig.proxy import Proxy
 from benchmarks.rig.servers import Server
-from tests.support.actors import LONG, Visitor, cycle
+from tests.support.actors import LONG, Peer, Visitor, cycle
 from tests.support.observing import calls
 from tests.support.steps import key_of, lost, renewed, run_clock_ahead
 from tests.support.waiting import eventually
@@ -130,7 +129,7 @@ async def test_losing_one_server_after_another_does_not_add_up(servers, name):
             await held_on(servers, name)
             await renewed(2, lease)
         with pytest.raises(LockTimeout):
-            await Lock(quorum(servers), name, wait=0).acquire()
+            await Lock(quorum(servers), name, ttl=1, wait=0).acquire()
 
 
 async def test_an_attempt_that_meets_a_holder_cleans_up(servers, name):
@@ -301,9 +300,9 @@ async def test_a_revoke_that_reaches_one_server_of_a_quorum_late_spares_the_next
                 await deposed.leave()
             successor = await Visitor(lock).inside()
             await eventually(lambda: str(successor.lease.fence) in str(third.admin.get(key)))
-            scripts = calls(third.admin)
+            scripts = calls(third.admin, "eval")  # a first revoke carries its script
             slow.release()
-            await eventually(lambda: calls(third.admin) > scripts)
+            await eventually(lambda: calls(third.admin, "eval") > scripts)
             await lock.locked()  # by now it has read any push
             await successor.leave()
 
@@ -322,15 +321,17 @@ async def test_a_quorum_with_slow_round_trips_grants_after_a_wait(servers, proxi
 
 async def test_a_server_that_grants_as_the_quorum_is_lost_is_not_renewed(servers, proxies, name):
     late, ttl = servers[2], 3
-    proxies[2].hold_requests()
-    quorum = Quorum([proxy.client() for proxy in proxies], restart_grace=None)
-    lease = await Lock(quorum, name, ttl=ttl).acquire()
-    late.admin.client_pause(20_000, all=False)
-    await asyncio.sleep(0.3)  # so that the late grant outlives the majority's
-    asked = proxies[2].expect(name.encode())
-    proxies[2].release()
-    await asked
-    late.admin.client_unpause()
-    time.sleep(lease.remaining + 0.01)
-    await lease.wait_lost()
-    await eventually(lambda: not late.admin.exists(key_of(name)), timeout=2 * ttl)
+    store = quorum(proxies)
+    with Peer() as holder:
+        await holder.start(cycle(Lock(store, "other")))
+        await eventually(lambda: late.admin.keys("*\0fence"))
+        proxies[2].hold_requests()
+        lease = await holder.start(Lock(store, name, ttl=ttl).acquire())
+        await asyncio.sleep(0.3)  # so that the late grant outlives the majority's
+        holder.freeze()
+        proxies[2].release()
+        await held_on([late], name)
+        await asyncio.sleep(lease.remaining + 0.01)
+        holder.thaw()
+        await holder.start(lease.wait_lost())
+        await eventually(lambda: not late.admin.exists(key_of(name)), timeout=2 * ttl)

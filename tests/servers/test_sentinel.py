@@ -34,7 +34,7 @@ async def test_holders_and_waiters_ride_out_a_manual_failover(calm_group):
     for lease in crowd.leases:
         await stays_covered(lease, successor, 0.05)
     with pytest.raises(LockTimeout):
-        await Lock(calm_group.client(), Crowd.names[0], wait=1).acquire()
+        await Lock(calm_group.client(), Crowd.names[0], wait=3).acquire()
     await crowd.takes_turns()
 
 
