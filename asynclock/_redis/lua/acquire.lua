@@ -29,15 +29,12 @@ local function enqueue()
   return redis.call('HSET', waiters_key, token, encode(claim), 'asynclock2', '') == 2
 end
 
+-- Under backed claims a queue gets no TTL, but one that it has been given is kept up.
 local function keep_queue(has_new_key)
   local left = redis.call('PTTL', queue_key)
-  if not has_new_key and (claim.backed and left < 0 or left > claim.ttl) then return end
+  if (claim.backed and left < 0) or (left > claim.ttl and not has_new_key) then return end
   for _, key in ipairs({queue_key, waiters_key, alarms_key, renewals_key}) do
-    if claim.backed then
-      redis.call('PERSIST', key)
-    else
-      redis.call('PEXPIRE', key, math.max(left, math.floor(claim.ttl * 1.1)))
-    end
+    redis.call('PEXPIRE', key, math.max(left, math.floor(claim.ttl * 1.1)))
   end
 end
 

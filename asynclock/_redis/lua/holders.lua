@@ -116,8 +116,9 @@ local function page_of_holders(cursor)
   if held.sole then return {held.sole}, '0' end
   local claims, seen = {}, {}
   if held.count == 0 or held.mode == 'foreign' then return claims, '0' end
-  local page = held.count > PAGE and redis.call('HSCAN', held.key, cursor, 'COUNT', PAGE)
-    or {'0', redis.call('HVALS', held.key)}
+  -- An ACL that was written for the older scripts lacks HSCAN.
+  local page = held.count > PAGE and redis.pcall('HSCAN', held.key, cursor, 'COUNT', PAGE)
+  if not page or page.err then page = {'0', redis.call('HVALS', held.key)} end
   for _, field in ipairs(page[2]) do
     local claim = decode(field)
     if claim and not seen[claim.token] then

@@ -20,6 +20,6 @@ if after ~= '' then
     if claim and waits_until(claim) >= now then waiters[#waiters + 1] = record end
   end
   after = #page < 2 * WAITERS and '' or '(' .. text(page[#page] + 0)
-  if after ~= '' then size = size + redis.call('ZCARD', queue_key) end
+  if after ~= '' then size = size + redis.call('HLEN', waiters_key) - 1 end
 end
 return {now, foreign_ttl(), holders, waiters, cursor, after, size}
