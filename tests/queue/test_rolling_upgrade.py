@@ -190,7 +190,9 @@ async def test_each_reads_and_revokes_the_others_holders(redis, old, kind, polic
 @pytest.mark.parametrize("label", ["any \0 text\n \N{SNOWMAN}", "not unicode: \udcff"], ids=ascii)
 async def test_the_older_release_reads_a_holder_with_any_label(redis, old, label):
     async with Lock(redis, "name", label=label) as lease:
-        assert [each["fence"] for each in (await old.inspect("name"))["holders"]] == [lease.fence]
+        (holder,) = (await old.inspect("name"))["holders"]
+    assert holder["fence"] == lease.fence
+    assert label[:10] in holder["task"]
 
 
 async def test_a_label_outlasts_a_hand_off_by_an_older_script(redis, old):
