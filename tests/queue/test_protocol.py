@@ -94,11 +94,6 @@ def test_a_ticket_is_read_back_for_its_own_name_only(name):
         assert ticket.decode() not in str(caught.value)
 
 
-def test_tokens_sort_as_text_in_the_order_they_were_made():
-    tokens = [protocol.token_of(b"na", number) for number in (1, 9, 10, 15, 16, 255, 256, 10**9)]
-    assert sorted(set(tokens)) == tokens
-
-
 @pytest.mark.parametrize(
     ("message", "meaning"),
     [

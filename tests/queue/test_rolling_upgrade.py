@@ -54,22 +54,20 @@ async def contend(old, servers, old_locks, new_locks, limit=None, **options):
             admin.set("stop", 1)
             await soon(running)
 
-    inside, newest, newest_when_asked, shared_across = {}, 0, {}, False
-    for event, side, visit, kind, weight, fence in log:
+    inside, newest, newest_when_asked = {}, 0, {}
+    for event, _, visit, kind, weight, fence in log:
         if event == "ask":
             newest_when_asked[visit] = newest
         elif event == "exit":
             del inside[visit]
         else:
-            inside[visit] = side, kind, weight
-            sides_inside, kinds, weights = zip(*inside.values(), strict=True)
-            shared_across |= len(set(sides_inside)) == 2
+            inside[visit] = kind, weight
+            kinds, weights = zip(*inside.values(), strict=True)
             assert set(kinds) == {"read"} or sum(weights) <= (limit or 1), inside
             assert fence > (newest_when_asked[visit] if limit or kind == "read" else newest)
             newest = max(newest, fence)
     fences = [fence for event, *_, fence in log if event == "enter"]
     assert len(set(fences)) == len(fences)
-    return shared_across
 
 
 def of(kind, name="name", **options):
@@ -93,8 +91,20 @@ CONTESTS = {
 @pytest.mark.parametrize("primitive", CONTESTS)
 async def test_the_releases_exclude_each_other_and_take_turns(server, old, primitive, policy):
     locks, limit = CONTESTS[primitive]
-    shared_across = await contend(old, [server], locks, locks, limit)
-    assert shared_across == (primitive in ("Semaphore", "RWLock"))
+    await contend(old, [server], locks, locks, limit)
+
+
+@on_both_servers
+async def test_readers_and_permits_of_both_releases_hold_together(redis, old, policy):
+    semaphore = Semaphore(redis, "permits", 3, wait=0)
+    async with RWLock(redis, "read").read(), semaphore:
+        await old.acquire("read", "read", wait=0)
+        await old.acquire("Semaphore", "permits", limit=3, wait=0)
+        async with RWLock(Store(redis), "read", wait=0).read(), await semaphore.acquire():
+            with pytest.raises(Failed, match="LockTimeout"):
+                await old.acquire("Semaphore", "permits", limit=3, wait=0)
+            with pytest.raises(LockTimeout):
+                await semaphore.acquire()
 
 
 async def test_the_releases_exclude_each_other_on_a_quorum(servers, first_release):
