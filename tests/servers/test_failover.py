@@ -1,10 +1,13 @@
 """A failover behind one address, as with DNS, HAProxy or a Kubernetes Service."""
 
 import asyncio
+import time
+from contextlib import suppress
 
 import pytest
 
-from asynclock import Lock, LockTimeout, Store
+from asynclock import Lock, LockTimeout, LockUnavailable, Store
+from asynclock._core import timing
 from benchmarks.rig.proxy import Proxy
 from benchmarks.rig.servers import AOF_ALWAYS
 from benchmarks.rig.topologies import OneAddress
@@ -123,3 +126,19 @@ async def test_zero_replicas_accepts_a_promotion_with_no_wait(site):
     await counted(site)
     site.failover()
     assert await cycle(Lock(Store(site.client(), replicas=0), "free", ttl=LONG, wait=0))
+
+
+async def test_only_a_fresh_connection_starts_the_wait_of_a_primary_that_is_back(site, name):
+    lingering, first = await counted(site), site.primary()
+    site.failover()
+    site.rejoin()
+    site.settle()  # blocks the loop, so that no look finds it as a replica
+    site.promote(first)
+    (key,) = first.admin.keys("*\0server")
+    before = first.admin.get(key)
+    time.sleep(timing.LOOK_HOLDS_FOR)
+    accepted = site.address.accepted
+    with suppress(LockUnavailable):
+        await cycle(Lock(lingering, name, wait=0))
+    await eventually(lambda: site.address.accepted > accepted or first.admin.get(key) != before)
+    assert first.admin.get(key) == before

@@ -44,6 +44,7 @@ class Examiner:
         self._key = mark_key  # None where this node has no slot to keep one in
         self._canary: str | None = None
         self._run_id: str | None = None
+        self._forked_from: str | None = None
         self._is_local = wire.stream.in_process
         self._own_ip: str | None = None
         self._syncs_always = False
@@ -88,6 +89,7 @@ class Examiner:
         if self._canary is None:
             facts = Facts.of(checked((await fresh.ask((b"INFO",)))[0]))
             is_same = facts.run_id == self._run_id and facts.role != "slave"
+            is_same &= not facts.forked_from or facts.forked_from == self._forked_from
         else:
             is_same = await _has_canary(fresh, self._canary)
         if not is_same:
@@ -143,16 +145,20 @@ class Examiner:
             durable = self._syncs_always and facts.logs_writes
             replicas = self._roll if facts.replicas is None else facts.replicas
             seen = Sighting(server_now, run_id, facts, replicas, durable, self._own_ip)
-            mark = next_mark(old, self._server.mark, seen)
+            known = self._server.mark
+            mark = next_mark(old, known, seen)
             if mark == old and not is_first:
                 break
+            if not is_first and not any(each and each.met == mark.met for each in (old, known)):
+                # Inequality 3 of `timing` counts from when a store was led here by a fresh dial.
+                raise Broken("Redis has been a replica since this connection was opened")
             winner = await self._replace(key, stored, mark.encode(), missing, patience)
             if winner is None or (mark == old and Mark.decode(winner) == mark):
                 break
             stored, missing = winner, []
             facts, server_now, now = await self._facts_again(facts, patience)
 
-        self._run_id, self._server.mark = facts.run_id, mark
+        self._run_id, self._forked_from, self._server.mark = facts.run_id, facts.forked_from, mark
         gate = self._server.gate(mark, facts, self._is_local, server_now, now)
         if gate.refusal is None and self._wait_refusal is not None:
             gate = replace(gate, refusal=self._wait_refusal)
