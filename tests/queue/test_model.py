@@ -26,7 +26,7 @@ from tests.support.scripted import (
 DEAF = "-"  # cannot subscribe, so it counts as connected and gets no push
 LISTENERS = ["a", "b", "c"]
 POLL = 50  # how soon a closed connection must be noticed
-RUNS, STEPS = 16, 80
+RUNS, STEPS = 50, 100
 
 
 class Machine:

@@ -1,6 +1,7 @@
 """What `protocol` spells, it reads back: through the real scripts where they carry it."""
 
 import re
+from itertools import islice
 
 import pytest
 from hypothesis import HealthCheck, example, given, settings
@@ -92,6 +93,11 @@ def test_a_ticket_is_read_back_for_its_own_name_only(name):
         with pytest.raises(ValueError, match="not a ticket") as caught:
             protocol.read_ticket(name, wrong_key, wrong)
         assert ticket.decode() not in str(caught.value)
+
+
+def test_tokens_sort_as_text_in_the_order_they_were_made():
+    tokens = list(islice(protocol.tokens_of(b"na"), 5000))
+    assert sorted(set(tokens)) == tokens
 
 
 @pytest.mark.parametrize(
