@@ -100,8 +100,10 @@ class Promises:
                         yield repr(key)[2:-1], record
 
     def on_script(self, server, process, key):
-        value = server.keyspace.values.get(key, b"")
-        records = list(value.values()) if type(value) is dict else [value]
+        backup, records = b"\0b:" + key.removeprefix(b"asynclock:"), []
+        for each, value in server.keyspace.values.items():
+            if each == key or each.endswith(backup):
+                records += value.values() if type(value) is dict else [value]
         self._written[server, key].append((self._world.now(), server.clock.now(), records))
 
     def on_promotion(self, server):

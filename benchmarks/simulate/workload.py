@@ -113,8 +113,9 @@ class Worker:
             case "multilock":
                 lock = api.MultiLock(store, random.sample(names, 3), wait=attempt.wait, **options)
             case "min_hold":
-                attempt.wait, facts["min_hold"] = 0, MIN_HOLD * ttl
-                lock = api.Lock(store, *names, wait=0, **facts, **options)
+                # Redis times it, by clocks that may disagree by a tenth of the ttl.
+                attempt.wait, facts["min_hold"] = 0, MIN_HOLD * ttl - ttl / 10
+                lock = api.Lock(store, *names, wait=0, min_hold=MIN_HOLD * ttl, **options)
             case "semaphore":
                 facts = facts or self._claim_on_semaphore()
                 if facts["permits"] > 1:
