@@ -55,11 +55,17 @@ class Background:
 
     def post(self, function: Callable[[], object]) -> None:
         """Call a plain function on the loop, in order with the starts of jobs."""
-        with self._lock:
+        try:  # not `with`: on Python 3.14 a signal can strike between its acquire and its body
+            self._lock.acquire()
             self._posted += 1
             if self._loop is None:
                 self._loop = self.start_loop()
             self._loop.call_soon_threadsafe(function, context=Context())
+        finally:
+            try:  # noqa: SIM105  (a signal could strike in `suppress`)
+                self._lock.release()
+            except RuntimeError:  # the wait for it was interrupted
+                pass
 
     def start_loop(self) -> asyncio.AbstractEventLoop:
         loop = _Loop(new_selector())

@@ -68,10 +68,12 @@ class Wakeup:
     def set(self) -> None:
         if self._watcher is None:
             self._lock.release()
-        else:
-            with self._lock:
+        elif self._lock.acquire(blocking=False):  # or else the wait is over
+            try:
                 if self._watcher.callback is not None:
                     self._watcher.send()
+            finally:
+                self._lock.release()
 
     def wait(self, timeout: float | None = None) -> None:
         if self._watcher is None:

@@ -72,7 +72,7 @@ async def test_is_leader_is_false_from_the_loss_on_though_cleanup_runs(election)
     seen = []
     async with election.running(work):
         await eventually(lambda: seen)
-    assert not any(seen)
+    assert seen[0] is False
 
 
 async def test_leaving_stops_work_that_swallows_a_cancel_and_waits_for_its_cleanup(

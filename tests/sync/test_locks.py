@@ -194,6 +194,7 @@ def test_a_fake_store_serves_threads():
     with store.busy("a"), pytest.raises(LockTimeout):
         cycle(sync.Lock(store, "a", wait=0))
     with pytest.raises(LockLost), sync.Lock(store, "a") as lease:
+        sync.FencedValue(store, "balance").set(lease, 1)
         store.lose("a")
         assert lease.remaining == 0
 
