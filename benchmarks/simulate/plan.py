@@ -36,7 +36,7 @@ def plan_of(seed, topology=None, only=(), beyond_conditions=False):
     """`only` limits the kinds of fault. Raises ValueError if none of them fits the topology."""
     random = Random(f"plan {seed}")
     needs_replicas = {*OF_REPLICAS, *FAILOVERS}
-    drawn = random.choices(TOPOLOGIES, [6, 11, 3])[0]
+    drawn = random.choices(TOPOLOGIES, [6, 12, 2])[0]
     topology = topology or ("replicated" if needs_replicas.intersection(only) else drawn)
     kinds = [kind for kind in KINDS if topology == "replicated" or kind not in needs_replicas]
     if random.random() < 0.2 and not only:
@@ -46,6 +46,7 @@ def plan_of(seed, topology=None, only=(), beyond_conditions=False):
     if not kinds:
         raise ValueError(f"the topology {topology} has no replicas to do that to")
     workloads = ON_A_QUORUM if topology == "quorum" else list(WORKLOADS)
+    polls = topology == "quorum"  # as fast as the network allows, which is slow to simulate
     evicts = "evict" in kinds
     config = Config(
         version=random.choice(["7.0.15", "7.2.4"]),
@@ -63,11 +64,11 @@ def plan_of(seed, topology=None, only=(), beyond_conditions=False):
         workloads=random.sample(workloads, random.choice([1, 2, 2, 3])),
         config=config,
         replicas=random.choice([1, 2]),
-        processes=random.choice([2, 3, 3, 4]),
+        processes=random.choice([2, 2, 3] if polls else [2, 3, 3, 4]),
         ttl=random.choice([1, 1, 1, 2, 2, 5, 10]),
         pace=random.choice([0.1, 0.3, 0.6]),
         gap=random.choice([0.1, 0.3, 1]),
-        latency=random.choice([0.0001, 0.0005, 0.002]),
+        latency=random.choice([0.002, 0.01] if polls else [0.0001, 0.0005, 0.002]),
         through_redis_py=random.random() < 0.1,
         hands_over=random.random() < 0.3 and topology != "quorum",
         weighted=random.random() < 0.6,

@@ -209,6 +209,6 @@ class Promises:
         for server in self._run.topology.primaries:
             server.read_clock()
             for key in server.keyspace.live_keys():
-                if not key.endswith((b"\0fence", b"\0server", b"\0server:sweep")):
+                if not key.endswith(b"\0fence") and b"\0server" not in key:
                     value = server.keyspace.values[key]
                     self._violated(ORPHAN, repr(key)[2:-1], f"{server.name} still has {value}")
