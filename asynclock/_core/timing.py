@@ -14,6 +14,9 @@ apart, and `tests/leases/test_timing.py` checks each of them with clocks that dr
        ADDRESS_WINDOW + ADDRESS_DISAGREEMENT < PROMOTION_WAIT
        MAJORITY_WINDOW < PROMOTION_WAIT
 
+   A holder that moves to the new primary leaves a record on the old one, where others may enter
+   until `last_entry_after_promotion`. Its renewals count only if that record outlasts them.
+
 4. On the server's own machine a restart costs only LOCAL_RESTART_WAIT, because the kernel has
    told the old holders, and they are back sooner than that, blocked event loop or not:
 
@@ -103,6 +106,21 @@ def replica_wait(patience: float) -> float:
 
 def restart_wait(ttl: float, min_hold: float) -> float:
     return max(ttl, min_hold)
+
+
+def confirmation_fresh_for(window: float) -> float:
+    """A short lease begins only on a confirmation this young, and so lasts until the next."""
+    return window / 2
+
+
+def last_entry_after_promotion(window: float, entrants_window: float) -> float:
+    """For how long after its successor was first met a primary may still let someone in."""
+    return PROMOTION_WAIT - window + confirmation_fresh_for(entrants_window)
+
+
+def surely_stored_until(deadline: float, ttl: float) -> float:
+    """Until when Redis has a record for sure, given the deadline that it earned."""
+    return deadline + margin(ttl) - 2 * DRIFT * ttl
 
 
 def uncounted_window(ttl: float) -> float:

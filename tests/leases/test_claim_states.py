@@ -14,6 +14,7 @@ from asynclock._redis.claim import TRANSITIONS, Claim
 from asynclock._redis.session import Session
 from asynclock._redis.transport.failures import Broken, Refused
 from asynclock._redis.transport.replication import Trust
+from asynclock._redis.transport.server import Gate
 
 TTL = 10
 
@@ -22,6 +23,7 @@ class Bench:
     """Plays the store, the router, the link and the watchdog for one claim."""
 
     client, may_evict, open_for, connect_timeout = b"me", False, None, 5
+    gate, lists_replicas = Gate(), True
 
     def __init__(self):
         self.now, self.trust = 1000.0, Trust.FULL
@@ -227,6 +229,31 @@ async def test_a_lease_keeps_what_its_replicas_have_acknowledged(bench):
     bench.sleep(4)
     bench.reply(TTL * 1000)
     assert claim.trusted_until() == deadline
+
+
+@pytest.mark.parametrize(("outage", "is_kept"), [(3, True), (4.5, False)])
+async def test_a_holder_moves_to_a_new_primary_only_if_the_old_one_keeps_others_out(
+    bench, outage, is_kept
+):
+    claim = bench.hold()
+    deadline = claim.trusted_until()
+    bench.sleep(3.4 + outage)
+    bench.gate = Gate(promoted=bench.now)
+    bench.reply(TTL * 1000)
+    bench.sleep(deadline - bench.now + 0.01)
+    assert (claim.state is HELD) is is_kept
+
+
+async def test_a_short_lease_does_not_run_out_while_it_waits_for_a_wait(bench):
+    bench.trust, bench.confirmation.confirmed_at = Trust.SHORT, bench.now
+    claim = bench.hold()
+    bench.sleep(0.5)
+    bench.confirmation = Confirmation()  # of a new connection
+    bench.confirmation.confirmed_at = bench.now
+    bench.replication.judge = lambda *_: None
+    bench.step(claim.look)
+    bench.reply(TTL * 1000)
+    assert claim.trusted_until() == bench.now + timing.ADDRESS_WINDOW
 
 
 async def test_a_release_is_retried_after_its_caller_has_stopped_waiting(bench, caplog):

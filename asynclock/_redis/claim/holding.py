@@ -9,11 +9,13 @@ from ..._core.errors import Loss, LossKind
 from ..._core.hold import HELD, LOST, STALLED, WAITING
 from .. import protocol
 from ..transport.confirmation import Confirmation
-from ..transport.failures import describe
+from ..transport.failures import Unacknowledged, describe
 from ..transport.link import Link
 from ..transport.replication import FULL, Trust
 from .base import GONE, REVOKED
 from .leaving import LeavingClaim
+
+_TOO_LATE_TO_MOVE = "Redis failed over, and the old primary could still grant it to another"
 
 
 class HoldingClaim(LeavingClaim):
@@ -36,8 +38,7 @@ class HoldingClaim(LeavingClaim):
         if self.state is not HELD or self._is_set_aside:
             return
         if type(reply) is int:
-            self._offered_life = reply / 1000
-            self._judge_offer()
+            self._on_extended(reply / 1000)
         elif type(reply) is not bytes:
             self._on_failure(reply)
         elif clock.now() >= self.trusted_until():
@@ -45,6 +46,25 @@ class HoldingClaim(LeavingClaim):
         else:
             self.error = None
             self.lose(REVOKED if reply == protocol.REVOKED else GONE)
+
+    def _on_extended(self, life: float) -> None:
+        link, ttl = self.link, self.terms.ttl
+        assert link is not None
+        window = link.confirmation.window
+        entrants = window if link.lists_replicas else max(window, timing.uncounted_window(ttl))
+        last_entry = link.gate.promoted + timing.last_entry_after_promotion(window, entrants)
+        if (
+            timing.surely_stored_until(max(self._renewed_until, self.trusted_until()), ttl)
+            <= last_entry
+        ):
+            self.error = Unacknowledged(_TOO_LATE_TO_MOVE)  # it stays busy, and so runs out
+            return
+        self._offered_life = life
+        is_short = self._confirmation is not None or self._deadline < self._renewed_until
+        if is_short and clock.now() < self.trusted_until():
+            # A short lease cannot wait for a WAIT, which can only make it longer.
+            self._trust_until(self._deadline_of_offer(Trust.SHORT))
+        self._judge_offer()
 
     # From an offer to a deadline
 

@@ -30,7 +30,9 @@ class Claim(WaitingClaim):
         twin.state, twin._standing_in_for = HELD, self
         twin._may_be_stored, twin._is_plain = True, False
         twin._deadline = twin._renewed_until = max(self._deadline, self.standby_deadline)
-        twin._is_capped = self.fence > 0 and self._is_capped
+        if self.fence:
+            twin._is_capped = self._is_capped
+            twin._renewed_until = max(twin._deadline, self._renewed_until)
         self.standby_deadline = twin._deadline or _LONG_AGO
         session.claims[twin.token] = twin
         return twin

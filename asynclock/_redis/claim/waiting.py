@@ -200,8 +200,9 @@ class WaitingClaim(HoldingClaim):
             self.plan(now)
 
     def _would_last(self, deadline: float, now: float) -> bool:
-        """Whether a short lease would last until the next confirmation."""
-        return now < deadline >= min(self._renewed_until, now + self._window / 2)
+        assert self._confirmation is not None
+        age = now - self._confirmation.confirmed_at
+        return now < deadline and age <= timing.confirmation_fresh_for(self._window)
 
     def on_confirmed(self) -> None:
         if self.state is not WAITING or self._confirmation is None:

@@ -82,6 +82,7 @@ class Link:
     confirmation: Confirmation
     gate: Gate
     run_id: str
+    lists_replicas: bool
     _opened: Opened
 
     def __init__(self, user: User, primary: Primary, patience: float) -> None:
@@ -271,6 +272,7 @@ class Link:
         self.look_at = findings.asked_at + timing.LOOK_EVERY
         self.gate, self.open_for = findings.gate, None
         self.run_id, self.may_evict = findings.mark.run_id, findings.may_evict
+        self.lists_replicas = findings.lists_replicas or self._opened.location.knows_all_replicas
         self.replication.on_findings(findings, self._opened.location)
         self._user.on_findings(self)
 
