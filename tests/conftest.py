@@ -21,13 +21,23 @@ for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "server(*args, config): how the `server` fixture starts")
+    config.addinivalue_line("markers", "shares_server: for short tests that do theirs no harm")
 
 
 @pytest.fixture
 def server(request):
     """A fresh redis-server that the test may do anything to."""
+    if request.node.get_closest_marker("shares_server"):
+        yield request.getfixturevalue("server_of_module")
+        return
     mark = request.node.get_closest_marker("server") or pytest.mark.server
     with Server(*mark.args, **mark.kwargs) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def server_of_module():
+    with Server() as server:
         yield server
 
 

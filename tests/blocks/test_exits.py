@@ -7,10 +7,11 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import pytest
 
 from asynclock import Lock, LockLost, Semaphore
-from tests.blocks.one_server import server  # noqa: F401
 from tests.support.actors import LONG, interrupted, soon
 from tests.support.observing import warned
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.shares_server
 
 
 class ByHand:

@@ -8,11 +8,12 @@ from contextlib import suppress
 import pytest
 
 from asynclock import Lock, LockLost
-from tests.blocks.one_server import server  # noqa: F401
 from tests.blocks.test_exits import wrappers
 from tests.support.actors import interrupted, soon
 from tests.support.observing import warned
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.shares_server
 
 
 async def chunks(lock, made, work=None):

@@ -9,9 +9,10 @@ import pytest
 
 from asynclock import LockLost
 from asynclock._api import task_inspection
-from tests.blocks.one_server import server  # noqa: F401
 from tests.support.actors import interrupted
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.shares_server
 
 
 async def in_a_group(*jobs):

@@ -32,15 +32,15 @@ with_password = pytest.mark.server("--requirepass", PASSWORD)
 
 
 @pytest.fixture(scope="module")
-def group():
-    with SentinelGroup() as group:
-        yield group
+def sentinels():
+    with SentinelGroup() as sentinels:
+        yield sentinels
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    with Cluster() as cluster:
-        yield cluster
+def nodes():
+    with Cluster() as nodes:
+        yield nodes
 
 
 async def failure_of(client):
@@ -206,24 +206,24 @@ async def test_a_cancelled_dial_leaves_nothing_open(library):
 
 
 @every_library
-async def test_sentinel(library, group):
-    addresses = [(HOST, each.port) for each in group.sentinels]
+async def test_sentinel(library, sentinels):
+    addresses = [(HOST, each.port) for each in sentinels.sentinels]
     sentinel = library.Sentinel(addresses + addresses[:1], db=4)
-    client = sentinel.master_for(group.service)
+    client = sentinel.master_for(sentinels.service)
     deployment = deployment_of(client)
-    assert (deployment.service, deployment.database) == (group.service, 4)
+    assert (deployment.service, deployment.database) == (sentinels.service, 4)
     assert len(deployment.sentinels()) == 3
     for dial in deployment.sentinels():
         async with dialed(dial) as peer:
-            _, port = await peer.ask("SENTINEL", "GET-MASTER-ADDR-BY-NAME", group.service)
-            assert int(port) == group.primary().port
-    for server in group.servers:
+            _, port = await peer.ask("SENTINEL", "GET-MASTER-ADDR-BY-NAME", sentinels.service)
+            assert int(port) == sentinels.primary().port
+    for server in sentinels.servers:
         async with dialed(deployment.dialer_of((HOST, server.port))) as peer:
             info = await peer.client_info()
             assert (info["laddr"], info["db"]) == (f"{HOST}:{server.port}", "4")
     assert pool_of(client).master_address is None
     with pytest.raises(ValueError, match="slave_for"):
-        deployment_of(sentinel.slave_for(group.service))
+        deployment_of(sentinel.slave_for(sentinels.service))
 
     closes = []
     deployment.on_close(lambda: closes.append(1))
@@ -236,8 +236,8 @@ async def test_sentinel(library, group):
 
 @every_library
 @pytest.mark.parametrize("from_url", [False, True])
-async def test_cluster(library, cluster, from_url):
-    seed, *_ = cluster.servers
+async def test_cluster(library, nodes, from_url):
+    seed, *_ = nodes.servers
     options = {"client_name": "shop", "address_remap": lambda to: (HOST, to[1])}
     if from_url:
         client = library.RedisCluster.from_url(seed.url, **options)
@@ -247,7 +247,7 @@ async def test_cluster(library, cluster, from_url):
     deployment.on_close(lambda: closes.append(1))
     assert pool_of(client) is client
     assert (HOST, seed.port) in deployment.seeds
-    for server in cluster.servers:
+    for server in nodes.servers:
         address = deployment.remap(("announced", server.port))
         async with dialed(deployment.dialer_of(address)) as peer:
             info = await peer.client_info()

@@ -21,8 +21,8 @@ from tests.connections.adapter_support import connections_to, dialed, tls_server
 
 LOOPS = {"asyncio": asyncio.new_event_loop, "uvloop": uvloop.new_event_loop}
 SOCKETS = ["tcp", "tls", "unix"]
-on_sockets = pytest.mark.parametrize("site", SOCKETS, indirect=True)
-everywhere = pytest.mark.parametrize("site", [*SOCKETS, "fake"], indirect=True)
+on_sockets = pytest.mark.parametrize("endpoint", SOCKETS, indirect=True)
+everywhere = pytest.mark.parametrize("endpoint", [*SOCKETS, "fake"], indirect=True)
 pytestmark = pytest.mark.parametrize("loop", LOOPS)
 
 
@@ -34,7 +34,7 @@ class Site:
 
 
 @pytest.fixture
-def site(request, tmp_path):
+def endpoint(request, tmp_path):
     with ExitStack() as stack:
         if request.param == "fake":
             yield Site(None, {})
@@ -57,9 +57,9 @@ def on_its_loop(test):
 
 @everywhere
 @on_its_loop
-async def test_replies_come_whole_and_in_order(loop, site):
+async def test_replies_come_whole_and_in_order(loop, endpoint):
     big = bytes(range(256)) * 2000
-    async with dialed(site.dial) as peer:
+    async with dialed(endpoint.dial) as peer:
         peer.send(*[("INCR", "n")] * 2000, ("SET", "big", big), ("MGET", "big", "none"))
         assert [await peer.reply() for _ in range(2000)] == list(range(1, 2001))
         assert [await peer.reply(), await peer.reply()] == [b"OK", [big, None]]
@@ -74,8 +74,8 @@ async def test_replies_come_whole_and_in_order(loop, site):
 
 @everywhere
 @on_its_loop
-async def test_pushes_arrive(loop, site):
-    async with dialed(site.dial) as subscriber, dialed(site.dial) as publisher:
+async def test_pushes_arrive(loop, endpoint):
+    async with dialed(endpoint.dial) as subscriber, dialed(endpoint.dial) as publisher:
         assert await subscriber.ask("SUBSCRIBE", "news") == [b"subscribe", b"news", 1]
         assert await publisher.ask("EVAL", "return redis.call('PUBLISH', 'news', 'hi')", 0) == 1
         assert await subscriber.reply() == [b"message", b"news", b"hi"]
@@ -83,10 +83,10 @@ async def test_pushes_arrive(loop, site):
 
 @everywhere
 @on_its_loop
-async def test_an_error_in_a_callback_loses_no_later_reply(loop, site):
+async def test_an_error_in_a_callback_loses_no_later_reply(loop, endpoint):
     errors, results = [], []
     asyncio.get_running_loop().set_exception_handler(lambda _, c: errors.append(c["exception"]))
-    async with Brief(site.dial) as wire:
+    async with Brief(endpoint.dial) as wire:
         for _ in range(3):
             wire.send(("INCR", "n"), lambda reply: results.append(1 // (reply - 1)), 10)
         assert await wire.ask(("GET", "n")) == [b"3"]
@@ -95,8 +95,8 @@ async def test_an_error_in_a_callback_loses_no_later_reply(loop, site):
 
 @everywhere
 @on_its_loop
-async def test_nothing_is_delivered_after_close(loop, site):
-    async with Brief(site.dial) as wire, dialed(site.dial) as other:
+async def test_nothing_is_delivered_after_close(loop, endpoint):
+    async with Brief(endpoint.dial) as wire, dialed(endpoint.dial) as other:
         outcomes = asyncio.Queue()
         for _ in range(2):
             wire.send(("INCR", "n"), lambda reply: (outcomes.put_nowait(reply), wire.close()), 10)
@@ -109,13 +109,13 @@ async def test_nothing_is_delivered_after_close(loop, site):
 
 @on_sockets
 @on_its_loop
-async def test_a_dead_peer_is_seen_without_the_loop_and_reported_once(loop, site, caplog):
-    async with dialed(site.dial) as peer:
+async def test_a_dead_peer_is_seen_without_the_loop_and_reported_once(loop, endpoint, caplog):
+    async with dialed(endpoint.dial) as peer:
         await peer.ask("SUBSCRIBE", "news")
-        site.server.admin.publish("news", "unread")
-        site.server.admin.ping()
+        endpoint.server.admin.publish("news", "unread")
+        endpoint.server.admin.ping()
         assert not peer.stream.peer_has_closed()
-        site.server.kill()
+        endpoint.server.kill()
         assert peer.stream.peer_has_closed()
         for _ in range(20):
             peer.send(("PING",))
@@ -127,16 +127,16 @@ async def test_a_dead_peer_is_seen_without_the_loop_and_reported_once(loop, site
     assert not caplog.text
 
 
-@pytest.mark.parametrize("site", ["tcp"], indirect=True)
+@pytest.mark.parametrize("endpoint", ["tcp"], indirect=True)
 @on_its_loop
-async def test_a_server_that_speaks_something_else_is_a_loss(loop, site):
+async def test_a_server_that_speaks_something_else_is_a_loss(loop, endpoint):
     async def serve(reader, writer):
         await reader.readline()
         writer.write(b"HTTP/1.1 400 Bad Request\r\n")
         writer.close()
 
-    async with await asyncio.start_server(serve, site.server.host) as web:
-        client = Redis(host=site.server.host, port=web.sockets[0].getsockname()[1])
+    async with await asyncio.start_server(serve, endpoint.server.host) as web:
+        client = Redis(host=endpoint.server.host, port=web.sockets[0].getsockname()[1])
         async with dialed(deployment_of(client).dial) as peer:
             peer.send(("PING",))
             assert "does not speak RESP" in str(await peer.loss())
@@ -168,18 +168,18 @@ def pause():
 """
 
 
-def check_that_it_hangs_up_silently(loop, site, program):
-    source = PROLOGUE.format(loop=loop, options=site.options) + program
+def check_that_it_hangs_up_silently(loop, endpoint, program):
+    source = PROLOGUE.format(loop=loop, options=endpoint.options) + program
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     command = [sys.executable, "-W", "always::ResourceWarning", "-c", source]
     with subprocess.Popen(command, text=True, **pipes) as process:
         assert process.stdout.readline() == "paused\n", process.communicate()
-        until(lambda: connections_to(site.server) == 0)
+        until(lambda: connections_to(endpoint.server) == 0)
         assert process.communicate() == ("", "")
 
 
 @on_sockets
-def test_close_works_just_before_and_while_the_loop_is_closed(loop, site):
+def test_close_works_just_before_and_while_the_loop_is_closed(loop, endpoint):
     program = """
 class Finalizer:
     def __del__(self):
@@ -200,11 +200,11 @@ pause()
 del first, stream, loop
 gc.collect()
 """
-    check_that_it_hangs_up_silently(loop, site, program)
+    check_that_it_hangs_up_silently(loop, endpoint, program)
 
 
 @on_sockets
-def test_a_forked_child_neither_disturbs_the_socket_nor_keeps_it_open(loop, site):
+def test_a_forked_child_neither_disturbs_the_socket_nor_keeps_it_open(loop, endpoint):
     program = """
 connect()
 ready, tell = os.pipe()
@@ -225,4 +225,4 @@ if os.fork() == 0:  # a second child, which does nothing about the stream
 print("paused", flush=True)
 os._exit(0)
 """
-    check_that_it_hangs_up_silently(loop, site, program)
+    check_that_it_hangs_up_silently(loop, endpoint, program)

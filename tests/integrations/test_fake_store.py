@@ -93,7 +93,9 @@ async def test_losing_what_nobody_holds_is_an_error(store):
 async def test_an_outage_ends_holders_waiters_and_calls_and_then_is_over(store, make):
     lock, writer = make(store, ttl=HOUR), Lock(store, "a", ttl=HOUR)
     lease = await lock.acquire()
-    waiter = asyncio.create_task(writer.acquire() if state_of(lease).request.terms.mode == "read" else lock.acquire())
+    waiter = asyncio.create_task(
+        writer.acquire() if state_of(lease).request.terms.mode == "read" else lock.acquire()
+    )
     await queued(writer, 1)
     with store.unavailable():
         with pytest.raises(LockLost, match="outage"):
@@ -166,7 +168,7 @@ def leases():
 
 
 @pytest.fixture(params=["one loop", "a loop for each request"])
-def client(request, store, leases):
+def http(request, store, leases):
     app = FastAPI()
     setup_starlette(app)
 
@@ -177,33 +179,33 @@ def client(request, store, leases):
                 leases.put(lease)
                 await asyncio.Event().wait()
 
-    client = TestClient(app)
-    with client if request.param == "one loop" else nullcontext():
-        yield client
+    http = TestClient(app)
+    with http if request.param == "one loop" else nullcontext():
+        yield http
 
 
-def test_a_synchronous_test_can_make_a_request_lose_its_lock(store, client, leases):
+def test_a_synchronous_test_can_make_a_request_lose_its_lock(store, http, leases):
     with ThreadPoolExecutor() as threads:
         for _ in range(5):
-            response = threads.submit(client.get, "/?hang=1")
+            response = threads.submit(http.get, "/?hang=1")
             lease = leases.get(timeout=30)
             store.lose("a")
             assert lease.remaining == 0
             assert response.result().json()["error"] == "lock_lost"
-    assert client.get("/").status_code == 200
+    assert http.get("/").status_code == 200
 
 
-def test_a_synchronous_test_can_take_redis_away_and_bring_it_back(store, client, leases):
+def test_a_synchronous_test_can_take_redis_away_and_bring_it_back(store, http, leases):
     with ThreadPoolExecutor() as threads:
-        running = threads.submit(client.get, "/?hang=1")
+        running = threads.submit(http.get, "/?hang=1")
         leases.get(timeout=30)
         with store.unavailable():
             assert running.result().json()["error"] == "lock_lost"
-            assert client.get("/").json()["error"] == "lock_unavailable"
-    assert client.get("/").status_code == 200
+            assert http.get("/").json()["error"] == "lock_unavailable"
+    assert http.get("/").status_code == 200
 
 
-def test_a_synchronous_test_can_make_a_lock_busy(store, client):
+def test_a_synchronous_test_can_make_a_lock_busy(store, http):
     with store.busy("a"):
-        assert client.get("/").status_code == 409
-    assert client.get("/").status_code == 200
+        assert http.get("/").status_code == 409
+    assert http.get("/").status_code == 200

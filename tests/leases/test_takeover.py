@@ -19,8 +19,8 @@ FOR_EVER = 600
 
 
 class Process(Child):
-    def __init__(self, server, name, kind, options):
-        command = [sys.executable, "-m", program.__name__, server.url, name, kind]
+    def __init__(self, server, name, holder_kind, options):
+        command = [sys.executable, "-m", program.__name__, server.url, name, holder_kind]
         super().__init__([*command, json.dumps(options)], stdin=PIPE, stdout=PIPE, text=True)
 
     async def reports(self, expected):
@@ -34,8 +34,8 @@ class Process(Child):
 
 @pytest.fixture
 def spawn(server, name, stack):
-    async def spawn(kind="lock", holding=True, **options):
-        child = Process(server, name, kind, {"ttl": 1, **options})
+    async def spawn(holder_kind="lock", holding=True, **options):
+        child = Process(server, name, holder_kind, {"ttl": 1, **options})
         stack.enter_context(child.process)
         stack.callback(child.kill)
         child.asked = await child.reports("asking")
@@ -52,14 +52,16 @@ def patient(redis, name):
 
 
 @pytest.fixture(params=program.KINDS)
-def kind(request):
+def holder_kind(request):
     return request.param
 
 
 @pytest.fixture
-def opponent(redis, name, kind):
-    """What a holder of that kind keeps out."""
-    return program.KINDS["lock" if kind == "read" else kind](redis, name, ttl=FOR_EVER, wait=20)
+def opponent(redis, name, holder_kind):
+    """What a holder of that holder_kind keeps out."""
+    return program.KINDS["lock" if holder_kind == "read" else holder_kind](
+        redis, name, ttl=FOR_EVER, wait=20
+    )
 
 
 async def overdue(patient):
@@ -87,8 +89,8 @@ async def test_many_one_second_leases_survive_on_a_busy_loop(redis):
 
 
 @pytest.mark.parametrize("grace", [0, FOR_EVER])
-async def test_a_killed_holder_gets_no_grace(spawn, kind, opponent, grace):
-    holder = await spawn(kind, stall_grace=grace)
+async def test_a_killed_holder_gets_no_grace(spawn, holder_kind, opponent, grace):
+    holder = await spawn(holder_kind, stall_grace=grace)
     waiter = await join_queue(opponent)
     holder.kill()
     await (await waiter).release()
@@ -105,8 +107,8 @@ async def test_by_default_a_stalled_holder_gets_no_grace(spawn, patient):
         assert "lost" in holder.process.stdout.read()
 
 
-async def test_a_blocked_loop_lets_nobody_in_and_keeps_the_lease(spawn, kind, opponent):
-    holder = await spawn(kind)
+async def test_a_blocked_loop_lets_nobody_in_and_keeps_the_lease(spawn, holder_kind, opponent):
+    holder = await spawn(holder_kind)
     holder.sleep(2)
     async with opponent:
         entered = monotonic()
@@ -114,8 +116,8 @@ async def test_a_blocked_loop_lets_nobody_in_and_keeps_the_lease(spawn, kind, op
     await holder.reports("left")
 
 
-async def test_a_holder_killed_during_its_grace_loses_the_rest_of_it(spawn, kind, opponent):
-    holder = await spawn(kind, stall_grace=FOR_EVER)
+async def test_a_holder_killed_during_its_grace_loses_the_rest_of_it(spawn, holder_kind, opponent):
+    holder = await spawn(holder_kind, stall_grace=FOR_EVER)
     holder.freeze()
     await overdue(opponent)
     waiter = await join_queue(opponent)

@@ -13,11 +13,6 @@ from tests.support.observing import warned
 from tests.support.waiting import eventually, queued
 
 
-@pytest.fixture
-def election(redis, name):
-    return Election(redis, name, ttl=LONG)
-
-
 @pytest.mark.parametrize(("candidate", "error"), [("", ValueError), (7, TypeError)])
 def test_a_bad_candidate_is_refused(candidate, error):
     with pytest.raises(error, match="candidate"):

@@ -4,17 +4,11 @@ import asyncio
 from contextlib import AsyncExitStack, suppress
 
 import anyio
-import pytest
 
 from asynclock import Election
 from tests.support.actors import LONG, interrupted
 from tests.support.observing import warned
 from tests.support.waiting import eventually, queued
-
-
-@pytest.fixture
-def election(redis, name):
-    return Election(redis, name, ttl=LONG)
 
 
 async def test_it_leads_for_the_block_and_then_hands_over(redis, name, election, leftovers, caplog):

@@ -1,4 +1,4 @@
-"""A lease lasts while its event loop is blocked, stopped or closed, and no longer than it should."""
+"""A lease lasts while its event loop is blocked, stopped or closed, and no longer than that."""
 
 import asyncio
 import gc

@@ -16,17 +16,17 @@ PATCH = "import gevent.monkey; gevent.monkey.patch_all(ssl=False)\n"
 
 
 @pytest.fixture
-def run(server, name):
-    def run(program, set_up=SET_UP):
+def run_program(server, name):
+    def run_program(program, set_up=SET_UP):
         command = [sys.executable, "-W", "ignore", "-c", set_up + dedent(program), server.url, name]
         done = subprocess.run(command, capture_output=True, text=True, timeout=15)
         assert (done.returncode, done.stderr) == (0, "")
         return done.stdout.split()
 
-    return run
+    return run_program
 
 
-def test_a_child_forked_inside_a_block_neither_shares_nor_releases_it(run, leftovers):
+def test_a_child_forked_inside_a_block_neither_shares_nor_releases_it(run_program, leftovers):
     program = """
     lock, child = sync.Lock(redis, name, ttl=90, reentrant=True, wait=0), False
     try:
@@ -43,11 +43,11 @@ def test_a_child_forked_inside_a_block_neither_shares_nor_releases_it(run, lefto
     except LockLost as error:
         print(error.kind)
     """
-    assert run(program) == ["busy", "forked", "True", "True"]
+    assert run_program(program) == ["busy", "forked", "True", "True"]
     assert not leftovers()
 
 
-def test_the_process_exits_promptly_and_releases(run, leftovers):
+def test_the_process_exits_promptly_and_releases(run_program, leftovers):
     program = """
     import threading
     lease = sync.Lock(redis, name, ttl=90).acquire()
@@ -55,14 +55,14 @@ def test_the_process_exits_promptly_and_releases(run, leftovers):
     while not sync.Lock(redis, name).inspect().waiters:
         pass
     """
-    run(program)
+    run_program(program)
     assert not leftovers()
 
 
 @pytest.mark.parametrize(
     "set_up", [PATCH + SET_UP, SET_UP + PATCH], ids=["patch first", "patch last"]
 )
-def test_greenlets_wait_without_blocking_each_other_and_share_no_lease(run, set_up):
+def test_greenlets_wait_without_blocking_each_other_and_share_no_lease(run_program, set_up):
     program = """
     lock, count = sync.Lock(redis, name, ttl=90, reentrant=True), 0
 
@@ -90,4 +90,4 @@ def test_greenlets_wait_without_blocking_each_other_and_share_no_lease(run, set_
             pass
         print(lease.remaining > 0)
     """
-    assert run(program, set_up) == ["100", "0", "True"]
+    assert run_program(program, set_up) == ["100", "0", "True"]
