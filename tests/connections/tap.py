@@ -52,3 +52,7 @@ class _Line:
     def on_reply(self, reply):
         self._is_answered = True
         self._listener.on_reply(reply)
+
+    def on_replies(self, replies):
+        self._is_answered = True
+        self._listener.on_replies(replies)

@@ -13,6 +13,7 @@ from benchmarks.rig.servers import HOST
 from tests.connections.adapter_support import PASSWORD
 from tests.connections.tap import Tap
 from tests.support.actors import LONG, cycle, soon
+from tests.support.steps import APP, WITHOUT_INFO
 
 
 @pytest.mark.server("--requirepass", PASSWORD)
@@ -91,3 +92,12 @@ async def test_time_that_a_test_moves_costs_no_lease(redis, name):
             clock.tick(3600)
             await asyncio.sleep(0.1)
             assert LONG / 2 < lease.remaining < LONG
+
+
+@pytest.mark.server(config=WITHOUT_INFO)
+@pytest.mark.parametrize(("user", "most"), [({}, 2), (APP, 4)], ids=["with INFO", "INFO denied"])
+async def test_a_server_that_has_served_locks_before_takes_fewer(server, name, user, most):
+    await cycle(Lock(server.client(**user), name))
+    tap = Tap(server.client(**user))
+    async with Lock(tap.store, name, wait=0):
+        assert tap.round_trips <= most

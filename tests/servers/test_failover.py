@@ -27,6 +27,7 @@ async def counted(site):
     """A client whose store has met the primary, and whose mark the replicas have."""
     client = site.client()
     assert not await is_short(client)
+    site.settle()  # nothing waits for a release to reach them
     return client
 
 

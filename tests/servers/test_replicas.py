@@ -296,3 +296,9 @@ async def test_a_holder_that_demands_replicas_leaves_a_deposed_primary(server, p
         proxy.target = successor.port
         await renewed(8, lease)
         await lease.release()
+
+
+async def test_a_replica_is_named_as_one(server, user, name):
+    replica = server.add_replica(config=WITHOUT_INFO)
+    with pytest.raises(LockUnavailable, match="is a replica"):
+        await Lock(replica.client(**user), name, wait=0).acquire()

@@ -32,7 +32,7 @@ class Findings(NamedTuple):
 
 
 class Examiner:
-    """A first look takes two round trips, and a later one takes one unless the mark changes.
+    """A look takes one round trip, and a second if the mark changes or scripts are missing.
 
     A server that gives no run id is known by a canary: a script of our own with a random name.
     No restart keeps it, and from Redis 7 no replica gets it.
@@ -45,6 +45,7 @@ class Examiner:
         self._canary: str | None = None
         self._run_id: str | None = None
         self._forked_from: str | None = None
+        self._role: str | None = None  # when the connection opened, for where INFO gives none
         self._is_local = wire.stream.in_process
         self._own_ip: str | None = None
         self._syncs_always = False
@@ -55,13 +56,16 @@ class Examiner:
 
     async def greet(self) -> Findings:
         asked_at = clock.now()
-        client, exist, fsync, on_rewrite, *replies = await self._wire.ask(
+        hello, client, exist, fsync, on_rewrite, *replies = await self._wire.ask(
+            (b"HELLO", 2),
             (b"CLIENT", b"INFO"),
             (b"SCRIPT", b"EXISTS", *(script.sha for script in PRELOADED)),
             (b"CONFIG", b"GET", b"appendfsync"),
             (b"CONFIG", b"GET", b"no-appendfsync-on-rewrite"),
             *self._questions(),
         )
+        if isinstance(hello, list) and b"role" in hello[:-1]:
+            self._role = hello[hello.index(b"role") + 1].decode(errors="replace")
         if isinstance(client, bytes):
             fields = dict(re.findall(r"(\w+)=(\S*)", client.decode(errors="replace")))
             own_address = self._wire.stream.own_address
@@ -121,7 +125,7 @@ class Examiner:
         """Also returns how long ago the first store met this run of the server."""
         now = clock.now()
         *marks, time, info = replies
-        facts = await self._read_facts(info, is_first)
+        facts = self._read_facts(info)
         if is_withheld(time):
             raise Refused(f"locks need the TIME command: {describe(time)}")
         server_now = int(checked(time)[0]) + int(time[1]) / 1e6
@@ -147,7 +151,7 @@ class Examiner:
             seen = Sighting(server_now, run_id, facts, replicas, durable, self._own_ip)
             known = self._server.mark
             mark = next_mark(old, known, seen)
-            if mark == old and not is_first:
+            if mark == old and not missing:
                 break
             if not is_first and not any(each and each.met == mark.met for each in (old, known)):
                 # Inequality 3 of `timing` counts from when a store was led here by a fresh dial.
@@ -173,15 +177,11 @@ class Examiner:
         """Another store's mark has won, and may stand on newer facts than ours."""
         time, info = await self._wire.ask((b"TIME",), (b"INFO",), patience=patience)
         server_now = int(checked(time)[0]) + int(time[1]) / 1e6
-        return await self._read_facts(info, is_first=False), server_now, clock.now()
+        return self._read_facts(info), server_now, clock.now()
 
-    async def _read_facts(self, info: Any, is_first: bool) -> Facts:
+    def _read_facts(self, info: Any) -> Facts:
         facts = Facts() if is_withheld(info) else Facts.of(checked(info))
-        role = facts.role
-        if role is None and is_first:
-            (hello,) = await self._wire.ask((b"HELLO", 2))
-            if isinstance(hello, list) and b"role" in hello:
-                role = hello[hello.index(b"role") + 1].decode()
+        role = facts.role or self._role
         if role in ("slave", "replica"):
             raise Deposed("this Redis is a replica, and locks need the primary")
         if role not in (None, "master"):
