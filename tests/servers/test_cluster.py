@@ -226,7 +226,7 @@ async def test_a_node_that_restarts_empty_at_a_new_address(stack, name, is_remot
 
 async def test_resharding_a_node_that_was_once_promoted_does_not_hold_its_grants_back(stack):
     cluster = stack.enter_context(Cluster(replicas=1, failure_timeout=60))
-    node = await asyncio.to_thread(cluster.failover)
+    node = await asyncio.to_thread(cluster.failover, mode="TAKEOVER")
     lowest = next(key for key in map(str, itertools.count()) if slot_of(key) == 0)
     client, name = cluster.client(), name_on(cluster, node)
     await cycle(Lock(client, name, ttl=LONG, wait=20))

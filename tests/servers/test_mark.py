@@ -153,7 +153,17 @@ def test_without_info_a_primary_that_has_followed_another_waits_again():
 
 def test_an_address_that_returns_to_a_primary_that_was_never_demoted_waits():
     old = look(WITH_B, now=THEN)
-    assert wait(look(OLD, old, look(PROMOTED, old, now=THEN + 10))) == PROMOTION_WAIT
+    successor = look(PROMOTED, old, now=THEN + 10)
+    assert wait(look(OLD, old, successor)) == TTL
+    assert wait(look(OLD, look(OLD, old, now=THEN + 11), successor)) == PROMOTION_WAIT
+
+
+def test_a_second_promotion_counts_although_a_first_replica_has_wiped_its_trace():
+    once = look(PROMOTED, look(WITH_B, now=THEN - 1), now=THEN)
+    forgetful = replace(PROMOTED, history="hc", forked_from="", has_replicated=False)
+    assert wait(look(replace(forgetful, replicas=(C,)), once)) == TTL
+    alone = look(forgetful, once)  # it has only dropped its backlog
+    assert wait(alone) == wait(look(replace(forgetful, history="hd", replicas=(C,)), alone)) == 0
 
 
 def test_a_new_primary_expects_its_siblings_and_the_old_primary():

@@ -196,7 +196,7 @@ async def test_contenders_that_split_the_servers_all_get_their_turns(
         nonlocal total
         # Each is nearest to a different server, so simultaneous attempts split the vote.
         routes = [servers[n] if n == number % 3 else proxies[n] for n in range(3)]
-        lock = Lock(quorum([*routes, server][:size]), name="counter", wait=60)
+        lock = Lock(quorum([*routes, server][:size], restart_grace=0), name="counter", wait=60)
         for _ in range(4):
             async with lock:
                 seen = total
@@ -308,8 +308,8 @@ async def test_a_revoke_that_reaches_one_server_of_a_quorum_late_spares_the_next
 
 
 async def test_a_quorum_with_slow_round_trips_grants_after_a_wait(servers, proxies, name):
-    holder = await Lock(Quorum([s.client() for s in servers], restart_grace=None), name).acquire()
-    slow = Quorum([proxy.client() for proxy in proxies], restart_grace=None)
+    holder = await Lock(quorum(servers), name).acquire()
+    slow = quorum(proxies, restart_grace=0)
     await cycle(Lock(slow, "other"))
     for proxy in proxies:
         proxy.delay(0.15)

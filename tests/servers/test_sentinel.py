@@ -43,6 +43,7 @@ async def test_holders_and_waiters_ride_out_a_crash_of_the_primary(group):
     await asyncio.to_thread(group.settle)
     (successor,) = group.replicas()
     group.primary().kill()
+    await eventually(lambda: group.primary() is successor)
     await renewed_on(successor, *crowd.leases)
     await crowd.takes_turns()
 

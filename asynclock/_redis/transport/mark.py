@@ -82,6 +82,7 @@ def next_mark(stored: Mark | None, remembered: Mark | None, seen: Sighting) -> M
     mark = replace(
         mark,
         history=facts.history,
+        forked_from=facts.forked_from,
         durable=seen.durable,
         replicas=_next_replicas(mark, seen),
         full_syncs=mark.full_syncs if facts.full_syncs is None else facts.full_syncs,
@@ -93,8 +94,11 @@ def next_mark(stored: Mark | None, remembered: Mark | None, seen: Sighting) -> M
 
 def _describes(mark: Mark, seen: Sighting) -> bool:
     """A server that is demoted and promoted again keeps its run id, but forks anew."""
-    forked_from = seen.facts.forked_from
-    return mark.run_id == seen.run_id and (not forked_from or forked_from == mark.forked_from)
+    facts = seen.facts
+    if facts.forked_from == "" and mark.forked_from:
+        # Redis forgets a fork when it drops its backlog, and also when it starts one.
+        return mark.run_id == seen.run_id and (facts.history == mark.history or not seen.replicas)
+    return mark.run_id == seen.run_id and facts.forked_from in (None, "", mark.forked_from)
 
 
 def _has_followed(stored: Mark | None, own: Mark, seen: Sighting) -> bool:
@@ -108,7 +112,9 @@ def _with_testimony(mark: Mark, remembered: Mark, seen: Sighting) -> Mark:
         mark = replace(mark, is_first=False, restarted=mark.started)
     if mark.restarted > remembered.restarted:  # and so it has forgotten its replicas
         mark = replace(mark, witnessed=True, replicas={**remembered.replicas, **mark.replicas})
-    if remembered.forked_from and remembered.forked_from == seen.facts.history:
+    if remembered.met > max(mark.met, mark.written):  # another has been primary since its last use
+        mark = replace(mark, doubted=seen.now, promoted=seen.now)
+    elif remembered.forked_from and remembered.forked_from == seen.facts.history:
         mark = replace(mark, promoted=seen.now)  # the address is back on the primary it had left
     return mark
 
