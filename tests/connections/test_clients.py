@@ -78,7 +78,7 @@ async def test_tls_with_a_client_certificate(tmp_path):
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
     files = ["--tls-ca-cert-file", ca, "--tls-cert-file", pem, "--tls-key-file", pem]
     with Server("--tls-port", port, *files) as server:
-        tls = {"port": port, "ssl": True, "ssl_certfile": str(pem)}
+        tls = {"port": port, "ssl": True, "ssl_certfile": str(pem), "ssl_keyfile": str(pem)}
         await exercise(server.client(**tls, ssl_ca_certs=str(ca)))
         async with server.client(**tls) as distrustful:
             with pytest.raises(LockUnavailable, match=r"certificate verify|in time"):
@@ -105,12 +105,12 @@ async def test_a_single_connection_client(server):
 @pytest.mark.parametrize("kind", [ConnectionPool, BlockingConnectionPool])
 async def test_a_full_application_pool_affects_neither_renewal_nor_release(server, name, key, kind):
     async with Redis.from_pool(kind.from_url(server.url, max_connections=2)) as client:
-        taken = [await client.connection_pool.get_connection() for _ in range(2)]
+        taken = [await client.client() for _ in range(2)]
         async with Lock(client, name, ttl=3):
             first = expires_at(server.admin, key)
             await eventually(lambda: expires_at(server.admin, key) > first)
         assert not server.admin.exists(key)
-        await asyncio.gather(*map(client.connection_pool.release, taken))
+        await asyncio.gather(*(each.aclose() for each in taken))
 
 
 async def test_a_server_that_is_down_is_unavailable_with_the_cause(server):
