@@ -22,19 +22,25 @@ LEGS = {
     "python-newest": lambda home: (supplies.python(home, "3.14"), {}),
 }
 
-# These check the manual, the benchmarks and other people's frameworks, which no leg changes.
-LEFT_OUT = ["tests/integrations", "tests/manual", "tests/measuring"]
+# These check the manual, the benchmarks, the simulator and other people's frameworks.
+LEFT_OUT = [
+    "tests/integrations",
+    "tests/manual",
+    "tests/measuring",
+    "tests/simulation",
+    "tests/sync/test_services.py",
+]
 
 # What each leg is most likely to break.
 SLICE = {
     "redis-py-oldest": [
         "tests/connections/test_adapter_dials.py",
         "tests/connections/test_clients.py",
-        "tests/cli/test_doctor.py",
+        "tests/cli/test_doctor.py::test_the_advised_rights_are_enough",
     ],
-    "valkey-py": ["tests/connections/test_clients.py", "tests/queue/test_hand_off.py"],
+    "valkey-py": ["tests/connections/test_clients.py"],
     "valkey-server": ["tests/queue/test_hand_off.py", "tests/servers/test_server_states.py"],
-    "python-newest": ["tests/blocks/test_guard.py", "tests/connections/test_adapter_streams.py"],
+    "python-newest": ["tests/blocks/test_guard.py", "tests/process/test_forks.py"],
 }
 
 

@@ -16,7 +16,10 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parents[2]
 PIP = ["-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
 # Which of the development packages the matrix's tests need. The rest take a minute to install.
-TEST_TOOLS = ("freezegun", "gevent", "hypothesis", "pytest", "trustme", "uvloop", "valkey")
+TEST_TOOLS = (
+    "fastapi", "freezegun", "gevent", "httpx2", "hypothesis", "pytest", "trustme", "uvloop",
+    "valkey",
+)  # fmt: skip
 
 
 class Unavailable(Exception):
@@ -64,8 +67,9 @@ def python(home, version):
         run(folder / "bin/python", *PIP, "--no-compile", *ours, *tools)
 
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
-    tools = [pin for pin in project["optional-dependencies"]["dev"] if pin.startswith(TEST_TOOLS)]
-    return made(home / f"python-{version}", (CHECKOUT, project), make) / "bin/python"
+    extras = project["optional-dependencies"]
+    tools = [pin for pin in extras["dev"] + extras["demo"] if pin.startswith(TEST_TOOLS)]
+    return made(home / f"python-{version}", (CHECKOUT, project, tools), make) / "bin/python"
 
 
 def _interpreter(home, version):
