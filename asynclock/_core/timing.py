@@ -38,6 +38,7 @@ REPLICA_MEMORY = 600.0  # how long a replica that has gone may still be promoted
 LOOK_EVERY = 0.75  # how often a busy connection reads the server's INFO
 LOOK_HOLDS_FOR = 1.0  # how long "it has no replicas" may be believed
 LONGEST_REPLICA_WAIT = 0.5
+SERVER_TICK = 0.1  # an idle Redis notices this late that a WAIT has timed out
 
 # The process
 HEARTBEAT = 0.05
@@ -93,6 +94,12 @@ def repair_interval(ttl: float) -> float:
 def patience(ttl: float) -> float:
     """The silence after which a connection is replaced."""
     return min(max(ttl / 4, 0.05), 2.5)
+
+
+def least_patience(round_trip: float, may_wait: bool) -> float:
+    """Locks share a connection, so the most impatient must not replace one that is well. Half of
+    any patience is left for a WAIT's timeout."""
+    return min(2 * (round_trip + SERVER_TICK * may_wait), patience(float("inf")))
 
 
 def retry_interval(ttl: float) -> float:

@@ -13,6 +13,7 @@ from .._core import clock, timing
 from .._core.errors import Loss, LossKind
 from .._core.hold import HELD, LOST, WAITING, Hold
 from .._core.tasks import Tasks
+from .._core.terms import Terms
 from .._core.watchdog import Watchdog
 from . import protocol
 from .heartbeat import Heartbeat
@@ -119,6 +120,7 @@ class Session:
         self.router = host.make_router(self)
         self.reporting = asyncio.Lock()
         self._calls = 0
+        self._least_patience, self._least_patience_until = inf, -inf
         self._stops_when_unused = self._is_ending = False
         # An event loop closes its asynchronous generators last, when every task has ended.
         self._end_of_loop = self._close_with_loop()
@@ -136,6 +138,12 @@ class Session:
     def new_line(self, name: str, key: bytes) -> Line:
         line = self.lines[key] = Line(self.watchdog, lambda: self.host.on_long_wait(self, name))
         return line
+
+    def shared_patience(self, terms: Terms, now: float) -> float:
+        """That of the most impatient recent holder, whose renewals stand behind any WAIT."""
+        if terms.patience <= self._least_patience or now > self._least_patience_until:
+            self._least_patience, self._least_patience_until = terms.patience, now + terms.ttl
+        return self._least_patience
 
     def _on_beat(self, now: float) -> bool:
         unplanned, self.unplanned = self.unplanned, {}

@@ -73,7 +73,8 @@ class HoldingClaim(LeavingClaim):
         assert link is not None
         self._redirected = None
         if now >= link.replication.alone_until:
-            return link.replication.judge(self._on_judged, self.terms.patience, now)
+            patience = self._session.shared_patience(self.terms, now)
+            return link.replication.judge(self._on_judged, patience, now)
         self._is_busy = False
         self._take_grant(FULL, now) if self.state is WAITING else self._take_renewal(FULL, now)
 

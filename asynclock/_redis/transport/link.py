@@ -100,6 +100,7 @@ class Link:
         self._backlog: deque[Sender] = deque()  # parked until there is room
         self._unloaded = {script.sha for script in ON_DEMAND}
         self._reloading = False
+        self._round_trip = inf  # or more: the time of its quickest look
         self._used_at = self._looked_at = clock.now()
 
         # A first dial to a fixed address has no better alternative, so it gets all its time.
@@ -274,6 +275,9 @@ class Link:
         self.run_id, self.may_evict = findings.mark.run_id, findings.may_evict
         self.lists_replicas = findings.lists_replicas or self._opened.location.knows_all_replicas
         self.replication.on_findings(findings, self._opened.location)
+        self._round_trip = min(self._round_trip, self._looked_at - findings.asked_at)
+        may_wait = self.replication.has_replicas
+        self.wire.least_patience = timing.least_patience(self._round_trip, may_wait)
         self._user.on_findings(self)
 
     async def _confirm(self) -> None:

@@ -34,8 +34,8 @@ class Wire:
     """
 
     __slots__ = (
-        "_context", "_loop", "_open", "_outbox", "_quiet_checks", "_timer", "backlog", "on_error",
-        "on_failure", "patience", "pending", "stream", "wakeups",
+        "_context", "_loop", "_open", "_outbox", "_quiet_checks", "_timer", "backlog",
+        "least_patience", "on_error", "on_failure", "patience", "pending", "stream", "wakeups",
     )  # fmt: skip
 
     stream: Stream
@@ -49,6 +49,7 @@ class Wire:
         self._quiet_checks = 0
         self.pending: deque[Callback] = deque()
         self.patience = inf  # how long the pending requests can bear silence
+        self.least_patience = 0.0  # a shorter silence is how this connection looks when it is well
         self.wakeups = Wakeups()
         self.on_error: Callable[[ReplyError], Exception] = lambda error: error
         self.on_failure: Callable[[Exception], None] = self.close
@@ -148,7 +149,7 @@ class Wire:
         self._quiet_checks = 0
         self.patience = patience
         if patience < inf:
-            step = patience / _CHECKS
+            step = max(patience, self.least_patience) / _CHECKS
             self._timer = self._loop.call_later(step, self._check, context=self._context)
 
     def _check(self) -> None:
@@ -157,7 +158,8 @@ class Wire:
         if self.pending:
             quiet_checks = self._quiet_checks + 1
             if quiet_checks == _CHECKS:
-                return self.on_lost(TimeoutError(f"no answer for {self.patience:.3g} s"))
+                silence = max(self.patience, self.least_patience)
+                return self.on_lost(TimeoutError(f"no answer for {silence:.3g} s"))
             self._watch(self.patience)
             self._quiet_checks = quiet_checks
 
