@@ -85,7 +85,7 @@ class Line:
 
         Their own replies lead back here, and `last_seen_queued` shows that those are old news.
         """
-        if last_seen_queued > self._restored_at or self.is_cut_off:
+        if last_seen_queued >= self._restored_at or self.is_cut_off:
             self._restored_at, self.is_cut_off = clock.now(), False
             for waiter in list(self.waiters):
                 if waiter is not answered:

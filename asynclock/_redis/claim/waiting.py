@@ -115,7 +115,7 @@ class WaitingClaim(HoldingClaim):
             line = self._join_line(is_following=word == protocol.FOLLOWING)
         elif word == protocol.RETURNED or line.is_cut_off:
             line.restore(self, self._queued_at)
-        self._queued_at = self._sent_at
+        self._queued_at = now
         if self._renews_line:
             line.renewed(self._sent_at)
         if word != protocol.FOLLOWING:
