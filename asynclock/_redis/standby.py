@@ -19,6 +19,7 @@ from typing import cast
 
 from .._core import background, clock, os_threads, telemetry, timing
 from .._core.errors import Loss, LossKind
+from .._core.group import Group
 from .._core.hold import HELD, LEAVING, Hold
 from .claim import Claim
 from .session import Session, is_kept
@@ -127,13 +128,15 @@ class _Cover:
                 self._release(claim)
             elif claim.state is not HELD:
                 session.kept.pop(claim.token, None)
+            elif is_closed and claim.standby_loss is not None:
+                self._report(claim)
             elif (is_overdue or claim.token in session.kept) and claim.leased:
                 is_due = claim.needs_stand_in(now)
                 if (is_due or needs_all) and now < claim.trusted_until():
                     self._renew(claim, should_warn=claim.is_renewal_due(now) and not was_paused)
         for claim, stand_in in list(self._stand_ins.items()):
             is_needed = (is_overdue or claim.token in session.kept) and claim.state is HELD
-            if stand_in.state is not LEAVING and not is_needed:
+            if stand_in.state is not LEAVING and (claim.standby_loss or not is_needed):
                 del self._stand_ins[claim]
                 stand_in.set_aside()
         return len(claims)
@@ -188,7 +191,9 @@ class _Cover:
                 loss.kind in (LossKind.revoked, LossKind.gone)
                 or clock.now() >= claim.trusted_until()
             ):
-                claim.standby_loss = loss
+                if claim.standby_loss is None:
+                    claim.standby_loss = loss
+                    _lose_parts(_all_that_is_lost_with(claim), loss)
                 self._report(claim)
 
     def _report(self, claim: Claim) -> None:
@@ -222,6 +227,21 @@ class _Reporter:
 
 def _claims_of(session: Session) -> list[Claim]:
     return cast(list[Claim], list((session.claims.copy() | session.kept.copy()).values()))
+
+
+def _all_that_is_lost_with(hold: Hold) -> Hold:
+    while isinstance(group := hold.owner, Group) and group.known_loss() is not None:
+        hold = group
+    return hold
+
+
+def _lose_parts(hold: Hold, loss: Loss) -> None:
+    """The rest of a lost group is renewed no more, as when its own loop finds the loss."""
+    if isinstance(hold, Group):
+        for part in tuple(hold.parts):
+            _lose_parts(part, loss)
+    else:
+        cast(Claim, hold).lose_without_loop(loss)
 
 
 def _where(thread: int) -> str:

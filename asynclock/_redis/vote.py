@@ -5,7 +5,7 @@ from contextlib import suppress
 from math import inf
 
 from .._core import clock, timing
-from .._core.errors import LockUnavailable, Loss
+from .._core.errors import LockUnavailable, Loss, LossKind
 from .._core.group import Group
 from .._core.hold import HELD, LEAVING, WAITING, Hold
 from .._core.terms import Terms
@@ -86,7 +86,7 @@ class Vote(Group):
             return
         # A server is tried only at the second tick that finds it lacking. By then the others
         # have been renewed, so a lock that vanished everywhere is seen lost and not retaken.
-        lacking = {s for s, claim in self.claims.items() if claim.state not in (WAITING, HELD)}
+        lacking = {s for s, claim in self.claims.items() if _may_be_retaken(claim)}
         for server in sorted(lacking & self._lacking):
             self.parts.pop(self.claims[server], None)
             self.claims[server].leave(used=True, within=0)
@@ -110,3 +110,9 @@ class Vote(Group):
     def leave(self, used: bool, within: float) -> None:
         self._watchdog.cancel(self)
         super().leave(used, within)
+
+
+def _may_be_retaken(claim: Claim) -> bool:
+    """Not after a revoke, which may have reached a majority that we cannot all hear."""
+    is_revoked = claim.loss is not None and claim.loss.kind is LossKind.revoked
+    return claim.state not in (WAITING, HELD) and not is_revoked

@@ -1,6 +1,8 @@
 """What a claim is in every state: its fields, its one request, its retries and its timer."""
 
 from abc import abstractmethod
+from contextlib import suppress
+from contextvars import Context
 from math import inf
 from typing import Any, Final
 
@@ -76,7 +78,7 @@ class BaseClaim(Member):
     _is_last_ask: bool
     _serial: int  # of the last acquire request
     _place: int  # in the queue, or 0 if it has never had one
-    _queued_at: float  # when it last sent a request that found it in the queue
+    _queued_at: float  # when it last heard that it is in the queue
     _line: Line | None
     _renews_line: bool  # whether the last request did
     _stray_looks: int  # the session's count at the last request
@@ -149,6 +151,11 @@ class BaseClaim(Member):
 
     def known_loss(self) -> Loss | None:
         return self.loss or (self.standby_loss if self.state is HELD else None)
+
+    def forward_push(self, link: Link, message: bytes) -> None:
+        """For its process's waiters, from a reply to its stand-in. Safe from any thread."""
+        with suppress(RuntimeError):  # the loop is closed
+            self.loop.call_soon_threadsafe(self._session.on_push, link, message, context=Context())
 
     def _changed(self) -> None:
         if (future := self._future) is not None:

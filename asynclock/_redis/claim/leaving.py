@@ -77,7 +77,10 @@ class LeavingClaim(BaseClaim):
             assert self.link is not None
             reply, *pushes = reply
             for push in pushes:
-                self._session.on_push(self.link, push)
+                if (original := self._standing_in_for) is None:
+                    self._session.on_push(self.link, push)
+                else:
+                    original.forward_push(self.link, push)
         if not self._may_be_stored:
             return
         if reply != protocol.RELEASED:

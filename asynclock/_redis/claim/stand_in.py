@@ -26,6 +26,7 @@ class Claim(WaitingClaim):
         one's `standby_deadline` with its own."""
         ticket = self._ticket if self.state is LEAVING else b""
         twin = Claim(session, self.name, self.keys, self.terms, self._task_name, 0, 0, ticket)
+        twin._adopting = self._adopting  # which Redis may have already
         twin.token, twin.fence, twin._backed = self.token, self.fence, self._backed
         twin.state, twin._standing_in_for = HELD, self
         twin._may_be_stored, twin._is_plain = True, False
@@ -36,6 +37,11 @@ class Claim(WaitingClaim):
         self.standby_deadline = twin._deadline or _LONG_AGO
         session.claims[twin.token] = twin
         return twin
+
+    def lose_without_loop(self, loss: Loss) -> None:
+        if self.state is HELD and self.standby_loss is None:
+            self.standby_deadline = self.standby_deadline or _LONG_AGO
+            self.standby_loss = loss
 
     def leave_without_loop(self) -> None:
         if self.state is LEAVING and self.settled:
