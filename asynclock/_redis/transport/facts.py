@@ -1,6 +1,7 @@
 """What a server says of itself. Any field of INFO may be missing, and is then None: unknown."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 from typing import Self
 
@@ -77,9 +78,9 @@ def numbered(count: int) -> tuple[str, ...]:
 
 def _addresses(listed: list[dict[str, str]]) -> tuple[str, ...]:
     addresses: list[str] = []
+    repeats: Counter[str] = Counter()  # behind one NAT, or with no address at all
     for replica in listed:
         address = f"{replica.get('ip', '')}:{replica.get('port', '')}"
-        while address in addresses:  # behind one NAT, or with no address at all
-            address = "+" + address
-        addresses.append(address)
+        addresses.append("+" * repeats[address] + address)
+        repeats[address] += 1
     return tuple(addresses)
