@@ -37,7 +37,8 @@ class Line:
         self._alarm = self._renew_at = self.due = inf
         self._report_at = clock.now() + timing.LONG_WAIT
         self._restored_at = -inf
-        self.is_cut_off = False  # its connection has failed, and no waiter has been answered since
+        # Its connection has failed or its renewal is overdue, and no waiter has been answered since
+        self.is_cut_off = False
         self.last_place = 0
         self.ttl = inf  # the shortest that any of its waiters has had
         self.waiters: OrderedDict[Waiter, None] = OrderedDict()
@@ -78,6 +79,8 @@ class Line:
 
     def ring(self) -> None:
         self._alarm = inf
+        if clock.now() > self._renew_at + self.ttl / 2:  # so late that places may have expired
+            self.is_cut_off = True
         self.first.look(NOW)
 
     def restore(self, answered: Waiter, last_seen_queued: float) -> None:

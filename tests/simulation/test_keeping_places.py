@@ -2,6 +2,8 @@
 
 from asyncio import sleep
 
+import pytest
+
 from .support import simulated
 
 
@@ -26,3 +28,25 @@ async def test_waiters_that_are_dropped_twice_in_a_row_all_return(world):
         assert await waiters() == 0
         await sleep(0.15)
     assert await waiters() == 3
+
+
+@pytest.mark.parametrize("cause", ["disconnected", "stalled"])
+@simulated
+async def test_dropped_readers_that_find_the_lock_free_all_return_at_once(world, cause):
+    server, writer, readers = world.server(), world.process(), world.process()
+    lock = world.api.RWLock(world.store(server), "table", ttl=60).write()
+    lease = await writer.run(lock.acquire())
+    read = world.api.RWLock(world.store(server), "table", ttl=2).read()
+    tasks = [readers.start(read.acquire()) for _ in range(60)]
+    await sleep(0.1)
+    readers.block(3 if cause == "stalled" else 0.2)
+    if cause == "disconnected":
+        for socket in list(readers.sockets):
+            socket.reset()
+    await sleep(2.9 if cause == "stalled" else 0.1)
+    await writer.run(lease.release())
+    snapshot = await writer.run(lock.inspect())
+    assert not snapshot.holders and not snapshot.waiters
+    world.network.route(server, readers).delay = 0.01  # too slow for a round trip each
+    await sleep(0.3)
+    assert all(task.done() and task.result() for task in tasks)

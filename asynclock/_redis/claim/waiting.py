@@ -228,6 +228,8 @@ class WaitingClaim(HoldingClaim):
         if self._line is not None:
             if self._renews_line and not self._is_busy:
                 self._line.renewed(self._sent_at)
+            if self._line.is_cut_off:  # a grant does not say whether the others were dropped
+                self._line.restore(self, inf)
             self._leave_line()
         if not session.watched:
             session.host.watch(session)
