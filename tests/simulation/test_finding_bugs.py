@@ -14,6 +14,13 @@ from benchmarks.simulate.run import simulate
 
 OLD_RELEASE = "ee1dc4a"
 EVICTING = Config(policy="volatile-lru", hidden_fields=("maxmemory",))
+LONG_HOLDS = {
+    "topology": "replicated",
+    "workloads": ["lock", "election"],
+    "processes": 2,
+    "pace": 3,
+    "gap": 1,
+}
 HOLES = {
     "a new process after a restart": (
         OVERLAP,
@@ -21,17 +28,11 @@ HOLES = {
     ),
     "promotion of an uncounted replica": (
         OVERLAP,
-        {
-            "topology": "replicated",
-            "kinds": ["promote-stale"],
-            "workloads": ["lock"],
-            "ttl": 10,
-            "gap": 3,
-        },
+        LONG_HOLDS | {"kinds": ["promote-stale"], "ttl": 10, "replicas": 1},
     ),
     "a primary cut off with a replica": (
         OVERLAP,
-        {"topology": "replicated", "kinds": ["split"], "workloads": ["lock"], "replicas": 2},
+        LONG_HOLDS | {"kinds": ["split"], "ttl": 5, "replicas": 2},
     ),
     "a restart during a longer hold": (
         EARLY_RERUN,
