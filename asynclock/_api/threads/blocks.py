@@ -1,8 +1,11 @@
 """The `with` blocks that are open, by thread. Under gevent, a greenlet counts as a thread."""
 
 import asyncio
+import atexit
 import sys
 import threading
+from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from itertools import count
 from sys import _getframe
@@ -10,12 +13,13 @@ from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from ..._core import background
-from ..._core.errors import Loss, LossKind
+from ..._core.errors import LockLost, Loss, LossKind
 from ..._core.hold import LEAVING, STALLED
 from ..._core.os_threads import Wakeup
 from ..._core.telemetry import Trace
 from ..exits import Exit, ExitMethod
 from ..lease_state import LeaseState
+from .calls import is_on_background
 from .messenger import OnLost, messenger_of
 
 _THREAD_ENDED = Loss(
@@ -41,12 +45,18 @@ class Caller:
         self.blocks = [block for block in self.blocks if block.open]
         return self.blocks
 
+    def blocks_around(self) -> list["Block"]:
+        """Those that the running code is inside. A pool's thread may have entered others, for
+        requests that it is no longer serving, and each of those has a context of its own."""
+        return [block for block in self.open_blocks() if block in _entered.get()]
+
     def __del__(self) -> None:
         for block in self.blocks:
             if block.watch is None:
                 block.abandon(_THREAD_ENDED)
 
 
+_entered: ContextVar[tuple["Block", ...]] = ContextVar("asynclock blocks", default=())
 _threads = threading.local()
 _greenlets: WeakKeyDictionary[object, dict[str, Caller]] = WeakKeyDictionary()
 _entered_by_hand: WeakKeyDictionary[object, list["Block"]] = WeakKeyDictionary()
@@ -93,7 +103,8 @@ class Block:
 
     def begin(self, lease: object, caller: Caller) -> None:
         self.lease, self.open = lease, True
-        caller.open_blocks().append(self)
+        _entered.set((*caller.blocks_around(), self))
+        caller.blocks.append(self)
         if self.watch is None:
             _entered_by_hand.setdefault(self._manager, []).append(self)
         self._manager = None
@@ -111,9 +122,16 @@ class Block:
         """A thread is not interrupted. The messenger calls `on_lost`."""
 
     def exit(self, error: BaseException | None) -> None:
+        """The garbage collector may call this, by closing a generator: on the background thread,
+        or once that has stopped. Neither is a place to wait for it."""
+        if sys.is_finalizing():
+            return
         try:
-            if self._span is not None and self._thread == threading.get_ident():
-                self._span[0].exited(self._span[1])
+            span, self._span = self._span, None
+            if span and self._thread == threading.get_ident() and self in _entered.get():
+                span[0].exited(span[1])
+            if is_on_background():
+                return self.abandon(None)
             with Wakeup() as wakeup:
                 background.current().post(partial(self.leave, None, wakeup))
                 wakeup.wait()
@@ -192,8 +210,8 @@ class ThreadExitMethod(ExitMethod):
 
 
 def _match_by_thread(manager: object) -> Block:
-    """The entry that an exit by hand ends: this thread's latest, or else the only one."""
-    blocks, ours = _entered_by_hand.get(manager, []), current_caller().blocks
+    """The entry that an exit by hand ends: the latest around it, or else the only one."""
+    blocks, ours = _entered_by_hand.get(manager, []), current_caller().blocks_around()
     found = [block for block in blocks if block in ours] or (blocks if len(blocks) == 1 else [])
     if not found:
         raise RuntimeError(
@@ -203,3 +221,11 @@ def _match_by_thread(manager: object) -> Block:
     block = found[-1]
     blocks.remove(block)
     return block
+
+
+@atexit.register
+def _leave_at_exit() -> None:
+    """The main thread has ended, so a block that it left open, as in a generator, is over."""
+    for block in current_caller().open_blocks():
+        with suppress(LockLost):
+            block.exit(None)

@@ -6,6 +6,7 @@ So that thread changes nothing itself. It only posts jobs, and whatever point it
 """
 
 import asyncio
+import sys
 from asyncio import _get_running_loop
 from collections.abc import Awaitable, Callable
 from contextvars import copy_context
@@ -41,6 +42,9 @@ class Call(Generic[T]):
 
     def wait(self) -> T:
         """Run the job. The caller must call `abandon` if this, or its use of the result, raises."""
+        if sys.is_finalizing():
+            self._failed = True
+            raise RuntimeError("asynclock's thread has stopped, since the interpreter is exiting")
         with Wakeup() as wakeup:
             background.current().spawn(lambda: self._run(wakeup), copy_context())
             wakeup.wait()
@@ -93,6 +97,11 @@ def call(
     except BaseException:
         pending.abandon()
         raise
+
+
+def is_on_background() -> bool:
+    """The program's code gets there when the garbage collector runs its finalizers."""
+    return background.current().owns(_get_running_loop())
 
 
 def refuse_event_loop(name: str) -> None:

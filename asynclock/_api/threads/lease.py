@@ -1,18 +1,20 @@
 """Lease, for threads."""
 
 import asyncio
+import sys
 from contextlib import suppress
 from sys import _getframe
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
+from ..._core import background
 from ..._core.errors import LockError, Loss, LossKind
 from ..._core.terms import Seconds, seconds
 from ..exits import claim_exit
 from ..lease import BaseLease
 from ..lease_state import obtain
 from .blocks import Block, ThreadExitMethod, current_caller
-from .calls import call, refuse_event_loop
+from .calls import call, is_on_background, refuse_event_loop
 
 _RELEASED_ELSEWHERE = Loss(LossKind.released, "it was released by another thread")
 
@@ -61,8 +63,11 @@ class Lease(BaseLease):
                 if state.loss() is not None:
                     raise state.error()
 
-        refuse_event_loop("Lease")
-        call(release, cancellable=False)
+        if is_on_background():
+            background.current().submit(release)
+        elif not sys.is_finalizing():  # by then the end of the process has released it
+            refuse_event_loop("Lease")
+            call(release, cancellable=False)
 
     def detach(self, *, ttl: Seconds | None = None) -> str:
         """End this lease with no loss, and return a ticket that `lock.resume` takes, once.
@@ -92,9 +97,14 @@ class Lease(BaseLease):
         paired: Any = claim_exit(self, _getframe(1))
         refuse_event_loop("Lease")
         block = Block(self, paired)
-        try:
+
+        async def join() -> None:
+            """On the loop, where no other thread's release can be half done."""
             block.join(self._state)
-            self._state.check()  # after joining, so that no release slips in between
+            self._state.check()
+
+        try:
+            call(join, cancellable=False)
             block.begin(self, current_caller())
             return self
         except BaseException:

@@ -128,7 +128,7 @@ class Primitive:
         return call(partial(self._request.revoke, fence))
 
     def _own_blocks(self, caller: Caller) -> list[Block]:
-        blocks = caller.open_blocks()
+        blocks = caller.blocks_around()
         return nesting.overlapping(self._request, blocks) if blocks else []
 
     def _unguarded(self, ticket: str | None) -> Lease:
