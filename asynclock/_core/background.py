@@ -61,6 +61,7 @@ class Background:
             if self._loop is None:
                 self._loop = self.start_loop()
             self._loop.call_soon_threadsafe(function, context=Context())
+            self._posted += 1  # again, in case this thread has stood still since the first
         finally:
             try:  # noqa: SIM105  (a signal could strike in `suppress`)
                 self._lock.release()
@@ -96,7 +97,10 @@ class Background:
     def _stop_if_idle(self, posted: int) -> None:
         loop = asyncio.get_running_loop()
         self._lingering = None
-        with self._lock:
+        # Never waited for: its holder may be in a signal handler or a finalizer that waits for us.
+        if not self._lock.acquire(blocking=False):
+            return self._linger()
+        try:
             if loop is not self._loop:  # its start was interrupted
                 self.stop_loop(loop)
             elif posted == self._posted and not self._tasks:
@@ -104,6 +108,8 @@ class Background:
                 self.stop_loop(loop)
             else:
                 self._linger()
+        finally:
+            self._lock.release()
 
 
 class _Loop(asyncio.SelectorEventLoop):
