@@ -171,17 +171,24 @@ class _Acquisition:
 
     def _start(self, span: str) -> trace.Span:
         attributes = {**self.series.attributes, "asynclock.name": self.name}
-        return self._observer.tracer.start_span(span, attributes=attributes)
+        try:
+            return self._observer.tracer.start_span(span, attributes=attributes)
+        except Exception:  # a sampler's, or in older SDKs a span processor's
+            telemetry.log.warning("the span %s could not be started", span, exc_info=True)
+            return trace.NonRecordingSpan(trace.get_current_span().get_span_context())
 
     def _end(
         self, span: trace.Span, durations: metrics.Histogram, outcome: str, problem: str | None
     ) -> None:
-        durations.record(clock.now() - self.since, self.series.with_outcome[outcome])
-        if span.is_recording():
-            span.set_attribute("asynclock.outcome", outcome)
-            if problem is not None:
-                span.set_status(trace.StatusCode.ERROR, problem)
-        span.end()
+        try:
+            durations.record(clock.now() - self.since, self.series.with_outcome[outcome])
+            if span.is_recording():
+                span.set_attribute("asynclock.outcome", outcome)
+                if problem is not None:
+                    span.set_status(trace.StatusCode.ERROR, problem)
+            span.end()
+        except Exception:  # our caller is in the middle of a grant or a release
+            telemetry.log.warning("a lock's span could not be ended", exc_info=True)
 
 
 # The gauges' state belongs to the module, because a meter keeps the first callbacks it is given
