@@ -28,9 +28,9 @@ from .._core.errors import LockLost, Loss, LossKind, shorten
 from .._core.hold import STALLED
 from .._core.telemetry import Trace
 from . import task_inspection
-from .cancellation import Guard, guard_of, guards
+from .cancellation import Guard, cancels_since, guard_of, guards
 from .exits import Exit
-from .generator_traps import clear_trap, close_if_costly, is_at_yield, set_trap
+from .generator_traps import clear_trap, collect_if_costly, is_at_yield, set_trap
 from .lease_state import LeaseState
 from .task_inspection import Task
 
@@ -166,10 +166,12 @@ class Block:
                     if not (isinstance(error, Exception) and self._only_guard_cancelled(task)):
                         raise
         if state.noticed or hold.known_loss() is not None:
-            state.report_loss(None if ours and isinstance(error, asyncio.CancelledError) else error)
+            # A reader that we cancelled may be closing the generator on its way out.
+            is_our_cancel = ours and isinstance(error, asyncio.CancelledError | GeneratorExit)
+            state.report_loss(None if is_our_cancel else error)
 
     def _only_guard_cancelled(self, task: Task | None) -> bool:
-        return task in guards and 0 < task.cancelling() - self._cancels_before <= guards[task].sent
+        return task in guards and 0 < cancels_since(task, self._cancels_before) <= guards[task].sent
 
     def _close(self) -> bool:
         """Returns whether a CancelledError that reaches this exit is ours alone."""
@@ -197,7 +199,7 @@ class Block:
         self._guards = ()
         if running is None or mine is None or mine not in ended or not mine.sent:
             return False
-        return running.cancelling() <= (self._cancels_before if running is task else 0)
+        return cancels_since(running, self._cancels_before if running is task else 0) <= 0
 
     def _let_go(self) -> None:
         if _get_running_loop() is self.state.hold.loop:
@@ -227,7 +229,7 @@ class Block:
         if all(isinstance(body, Block) and body.stream is stream for body in state.bodies):
             state.lose(_TASK_ENDED)
             self._let_go()
-            close_if_costly(stream)
+            collect_if_costly(stream)
 
     def abandon(self) -> None:
         """End a block that will never exit."""

@@ -63,7 +63,9 @@ class Guard:
         self._text = text
         if raised:
             self._began, self._cleanup_until = True, clock.now() + self._cleanup_time
-        if asyncio.current_task() is self._task:
+        # A task that has started an eager one is running too, though it is not the current one.
+        is_running = getattr(self._task.get_coro(), "cr_running", False)
+        if is_running or asyncio.current_task() is self._task:
             # It might leave the block without awaiting, and a cancel cannot be taken back.
             self._timer = self._task.get_loop().call_soon(self._check, context=Context())
         else:
@@ -96,6 +98,9 @@ class Guard:
             self._began = True
             if task_inspection.AVAILABLE:
                 self._earlier = task_inspection.exceptions_handled(task)
+                if guards.get(task) is self:
+                    is_live = task_inspection.is_being_cancelled(task)
+                    _spent[task] = 0 if is_live else task.cancelling()
         if overdue:
             targets = [task]
         elif task_inspection.AVAILABLE:
@@ -149,6 +154,14 @@ class Guard:
 
 
 guards: dict[Task, Guard] = {}
+# The cancels that a task had finished with by its latest loss, and that are still counted. Before
+# Python 3.13, a TaskGroup leaves one whenever a child fails while the group waits for it.
+_spent: weakref.WeakKeyDictionary[Task, int] = weakref.WeakKeyDictionary()
+
+
+def cancels_since(task: Task, before: int) -> int:
+    """How many cancels are still to be honoured, of those since `cancelling()` was `before`."""
+    return task.cancelling() - max(before, _spent.get(task, 0))
 
 
 def guard_of(task: Task) -> Guard:

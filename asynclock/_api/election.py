@@ -17,7 +17,7 @@ from .._core.snapshot import Snapshot
 from .._core.telemetry import log
 from .._core.terms import EXCLUSIVE, Seconds
 from .._redis.transport.adapter import Client
-from .cancellation import stop
+from .cancellation import cancels_since, stop
 from .lease import BaseLease, Lease, current_task
 from .lock import Single
 from .primitive import request_of
@@ -145,9 +145,9 @@ class Election:
         """
         check_work(work, "an async function")
         campaign, task = self._campaign, current_task()
-        lock, cancels = campaign.lock(), task.cancelling()
+        lock = campaign.lock()
         while True:
-            lease, finished = None, False
+            lease, finished, cancels = None, False, task.cancelling()
             try:
                 async with lock as lease:
                     campaign.leases.append(lease)
@@ -160,7 +160,7 @@ class Election:
             except (LockLost, ExceptionGroup) as error:
                 if finished or not campaign.is_our_loss(error):
                     raise
-                if task.cancelling() > cancels:  # the loss came out of an outside cancel's cleanup
+                if cancels_since(task, cancels) > 0:  # it came out of an outside cancel's cleanup
                     raise asyncio.CancelledError from error
             except LockUnavailable as error:
                 if lease is not None:
@@ -199,7 +199,8 @@ class Election:
         while not stopping.is_set():
             began, failure = inf, None
             try:
-                await self.run(timed)
+                # In a task of its own, so that only a cancel of the campaign is counted in ours.
+                await asyncio.create_task(self.run(timed), name=current_task().get_name())
             except (Exception, asyncio.CancelledError) as error:
                 # A CancelledError that nobody sent us came from something that `work` awaited.
                 if current_task().cancelling() and not isinstance(error, Exception):

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextvars import Context
 from opcode import opmap
 from sys import _getframe
-from types import AsyncGeneratorType, CodeType, FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from .._core import timing
@@ -84,25 +84,23 @@ if sys.version_info >= (3, 12):
             if not _traps:
                 _monitoring.free_tool_id(tool)
 
-    def close_if_costly(frame: FrameType) -> None:
+    def collect_if_costly(frame: FrameType) -> None:
         """Monitoring costs other code nothing, so a trap may wait for the garbage collector."""
 
 else:
     _abandoned: dict[asyncio.AbstractEventLoop, list[FrameType]] = {}
 
-    def close_if_costly(frame: FrameType) -> None:
-        """Tracing slows the whole thread, so a generator that has no reader is closed soon."""
+    def collect_if_costly(frame: FrameType) -> None:
+        """Tracing slows the whole thread, so a generator that nothing can read is collected soon.
+        One that is still referred to keeps its trap."""
         loop = asyncio.get_running_loop()
         if loop not in _abandoned:
-            loop.call_later(timing.CLEANUP_TIME, _close_abandoned, loop, context=Context())
+            loop.call_later(timing.CLEANUP_TIME, _collect, loop, context=Context())
         _abandoned.setdefault(loop, []).append(frame)
 
-    def _close_abandoned(loop: asyncio.AbstractEventLoop) -> None:
-        frames = [each for each in _abandoned.pop(loop) if each in _traps and is_at_yield(each)]
-        close = sys.get_asyncgen_hooks().finalizer  # the event loop's, for one that is collected
-        for owner in gc.get_referrers(*frames) if frames else ():
-            if close and isinstance(owner, AsyncGeneratorType) and owner.ag_frame in frames:
-                close(owner)
+    def _collect(loop: asyncio.AbstractEventLoop) -> None:
+        if any(frame in _traps for frame in _abandoned.pop(loop)):
+            gc.collect()
 
     class _Tracer:
         """The thread's trace function, in front of the one that it had."""

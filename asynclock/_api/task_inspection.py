@@ -24,6 +24,7 @@ _WRAPPERS = {
     "anext_awaitable",
     "coroutine_wrapper",
 }
+_GROUP_EXIT = ("TaskGroup.__aexit__", "TaskGroup._aexit")
 
 
 def _chain(link: Any) -> Iterator[Any]:
@@ -63,7 +64,7 @@ def tasks_awaited(task: Task) -> list[Task]:
     awaited = [getattr(task, "_fut_waiter", None)]
     for link in _chain(task.get_coro()):
         name = link.__qualname__
-        if name in ("TaskGroup.__aexit__", "wait_for"):
+        if name in (*_GROUP_EXIT, "wait_for"):
             for local in gc.get_referents(link):
                 if isinstance(local, asyncio.TaskGroup):
                     awaited.extend(getattr(local, "_tasks", ()))
@@ -78,6 +79,19 @@ def is_about_to_raise(task: Task) -> bool:
     """Whether what it awaited has failed, and it has yet to hear."""
     awaited = getattr(task, "_fut_waiter", None)
     return bool(awaited and awaited.done() and (awaited.cancelled() or awaited.exception()))
+
+
+def is_being_cancelled(task: Task) -> bool:
+    """Whether a cancel is on its way to the task, or in its cleanup, or in that of its children."""
+    groups = (link for link in _chain(task.get_coro()) if link.__qualname__ in _GROUP_EXIT)
+    errors = [*exceptions_handled(task), *gc.get_referents(*groups)]
+    return (
+        getattr(task, "_must_cancel", False)
+        or getattr(getattr(task, "_fut_waiter", None), "_cancel_requested", False)  # a gather
+        or is_about_to_raise(task)
+        or any(isinstance(error, asyncio.CancelledError) for error in errors)
+        or any(each.cancelling() for each in tasks_awaited(task))
+    )
 
 
 def _probe() -> bool:

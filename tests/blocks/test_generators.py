@@ -187,8 +187,8 @@ async def test_one_whose_reader_is_cancelled_is_released_and_never_runs_on(
     if read_again:
         with pytest.raises(LockLost, match="ended without leaving"):
             await pull(stream)
-    await eventually(lambda: sys.gettrace() is tracer)
     await stream.aclose()
+    assert sys.gettrace() is tracer
     assert made == [True]
 
 
