@@ -147,9 +147,10 @@ class Promises:
         for at, reading, records in reversed(self._written[server, f"asynclock:{name}".encode()]):
             if at < attempt.asked:
                 break
-            for record in records if at <= heard else ():
-                if label in record:
-                    return at + int(record.split()[5]) / 1000 - reading
+            # An attempt that has started again under a new token has two records for a moment.
+            ends = [int(record.split()[5]) / 1000 for record in records if label in record]
+            if ends and at <= heard:
+                return at + max(ends) - reading
         return self._world.now()
 
     def lease_lost(self, attempt, hold):
