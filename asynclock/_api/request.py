@@ -74,10 +74,17 @@ _ADVICE = {
     "raise_on_release_error": "a loss is always raised, as LockLost",
     "cancel_on_loss": "a thread is never interrupted, and `on_lost` is told of a loss",
     "on_lost": "it belongs to asynclock.sync; here a loss cancels the block",
+    **dict.fromkeys(("weight", "count"), "a Semaphore takes `permits`"),
+    **dict.fromkeys(
+        ("prefix", "replicas", "allow_eviction", "restart_grace"),
+        "it belongs to a Store, which you pass in place of the client",
+    ),
 }
 
 
 def refuse_options(where: str, unknown: Collection[str], known: str = "") -> NoReturn:
     option = next(iter(unknown))
     advice = _ADVICE.get(option, f"the options are {known or ', '.join(Options.__annotations__)}")
+    if where == "acquire()":
+        advice = "options go to the lock's constructor, as in Lock(redis, name, wait=2)"
     raise TypeError(f"{where} has no option {option!r}: {advice}")

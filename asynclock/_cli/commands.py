@@ -32,9 +32,8 @@ _STATUSES: dict[type[Exception], int] = {
     TypeError: 2,
 }
 _UNEXPECTED = 70
-_ANY_TTL = (
-    timing.SHORTEST_TTL
-)  # for a lock that is never taken; no --restart-grace is too short for it
+_USAGE = "Options go after the subcommand, and a command to run goes after --"
+_ANY_TTL = timing.SHORTEST_TTL  # for a lock that is never taken: it fits any --restart-grace
 
 Name = Annotated[str, Argument(metavar="NAME", help="The lock's name.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -68,7 +67,8 @@ def execute() -> int:
         main = typer.main.get_command(app).main
         return main(sys.argv[1:] or ["--help"], "asynclock", standalone_mode=False) or 0
     except typer.TyperException as error:
-        complain(error.format_message())
+        problem = error.format_message()
+        complain(f"{problem}. {_USAGE}" if problem.startswith("No such option") else problem)
         return 2
     except Exception as error:
         status = next((n for kind, n in _STATUSES.items() if isinstance(error, kind)), None)

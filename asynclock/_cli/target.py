@@ -39,7 +39,9 @@ class Target:
     service: Annotated[
         str | None, _option("service", "The Sentinels' name for the primary.", "NAME")
     ] = None
-    prefix: Annotated[str, _option("prefix", "Put before every key.", "TEXT")] = "asynclock:"
+    prefix: Annotated[str, _option("prefix", "Put before every key.", "TEXT")] = os.environ.get(
+        "ASYNCLOCK_PREFIX", "asynclock:"
+    )  # typer takes an empty variable for none
     replicas: Annotated[
         int | None, _option("replicas", "Replicas that must acknowledge. 0 is unsafe.", "N")
     ] = None

@@ -25,7 +25,12 @@ class Holder:
     def __str__(self) -> str:
         if self.mode == "foreign":
             return "another library"
-        return f"{_who(self)} for {self.held_for:.1f} s"
+        if self.state == "detached":
+            return f"a ticket from {_who(self)}, which is good for {self.time_left:.1f} s more"
+        if self.state == "released":
+            return f"the min_hold of {_who(self)}, for {self.time_left:.1f} s more"
+        permits = f" with {self.permits} permits" if self.permits > 1 else ""
+        return f"{_who(self)}{permits} for {self.held_for:.1f} s"
 
 
 @dataclass(frozen=True, slots=True)

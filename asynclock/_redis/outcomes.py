@@ -8,7 +8,11 @@ from .transport.failures import Refused, describe, has_code
 
 def failure_of(name: str, error: Exception) -> Exception:
     if isinstance(error, BadTicket):
-        return LockLost(name, "its ticket has been used, has expired or was revoked", LossKind.gone)
+        return LockLost(
+            name,
+            "its ticket has been used, has expired or was revoked, or Redis has lost it",
+            LossKind.gone,
+        )
     if (misuse := protocol.misuse(name, error)) is not None:
         return misuse
     if has_code(error, "NOPERM") or "can't access at least one of the keys" in str(error):

@@ -25,7 +25,7 @@ from .claim import Claim
 from .session import Session, is_kept
 
 _STAND_IN_FOR_ALL_AFTER = 1.0  # so that a revoke reaches even a lease that is not due yet
-_LOOK_COST = 20e-6  # for each claim, with room to spare: it keeps the patrol to a small share
+_LOOK_COST = 2e-6  # for each claim, with room to spare: it keeps the patrol to a small share
 _LOOP_CLOSED = Loss(LossKind.closed, "its event loop was closed")
 
 
@@ -123,7 +123,8 @@ class _Cover:
             or not session.router.links()
             or any(link.needs_attention(now) for link in session.router.links())
         )
-        for claim in claims:
+        busy = claims if is_closed else [c for c in claims if c.fence or c.standby_release]
+        for claim in busy:  # which leaves out a flood of waiters
             if claim.standby_release or (is_closed and not is_kept(claim)):
                 self._release(claim)
             elif claim.state is not HELD:

@@ -182,15 +182,18 @@ class StoreBackend(Backend):
             yield snapshot
 
     async def names(self, pattern: str) -> set[str]:
-        session, match = self.session_for(pattern), protocol.lock_pattern(self.prefix, pattern)
+        """A lock whose key was evicted is found by its backup, which "*" matches as it is."""
+        session, matches = self.session_for(pattern), [protocol.lock_pattern(self.prefix, pattern)]
+        if pattern != "*":
+            matches.append(protocol.helper_pattern(self.prefix, pattern, b"b"))
         try:
-            names = await reading.scan_names(session, self.prefix, match, helpers=False)
-            if self._knowledge.may_evict:  # a lock whose key was evicted still has its backup
-                match = protocol.helper_pattern(self.prefix, pattern, b"b")
-                names |= await reading.scan_names(session, self.prefix, match, helpers=True)
+            found = [
+                await reading.scan_names(session, self.prefix, match, helpers=match is matches[-1])
+                for match in matches
+            ]
         except Exception as error:
             raise failure_of(pattern, self._knowledge.failure(error)) from None
-        return names
+        return set().union(*found)
 
     # What sessions need
 
@@ -210,7 +213,6 @@ class StoreBackend(Backend):
             )
 
     def on_findings(self, session: Session, link: Link) -> None:
-        self._knowledge.may_evict |= link.may_evict
         self._sweeper.consider(session, link)
 
     def on_long_wait(self, session: Session, name: str) -> None:

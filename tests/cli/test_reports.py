@@ -44,6 +44,13 @@ async def test_ls_sees_only_its_prefix(cli, redis):
         assert [each["name"] for each in cli.json("ls", "--prefix", "app/")] == ["job"]
 
 
+async def test_an_empty_prefix_in_the_environment_is_the_empty_prefix(cli, redis):
+    await redis.set("job", "another library's token", ex=60)
+    assert (
+        cli("run", "job", "--wait=0", "--", "true", env={"ASYNCLOCK_PREFIX": ""}).returncode == 75
+    )
+
+
 async def test_ls_tells_no_match_from_no_locks(cli, redis):
     async with Lock(redis, "order:42", ttl=60):
         assert re.fullmatch(r"none match 'order'.*'order\*'\n", cli("ls", "order").stdout)

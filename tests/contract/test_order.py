@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.support.actors import Peer, Visitor, line_up, soon
-from tests.support.waiting import eventually, queued
+from tests.support.waiting import queued
 
 
 @pytest.mark.not_on("quorum")
@@ -49,9 +49,9 @@ async def test_a_disconnected_waiter_is_passed_over_but_keeps_its_place(site, co
             peer.freeze()
             site.disconnect("absent")
         await second.inside()
-        before = site.scripts_run()
+        await queued(contest.view, 1)
         peer.thaw()
-        await eventually(lambda: site.scripts_run() > before)
+        await queued(contest.view, 2)
         await second.leave()
         lease = await soon(absent)
         await peer.start(lease.release())

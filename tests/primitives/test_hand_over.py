@@ -178,3 +178,11 @@ async def test_a_cancel_while_the_reply_is_on_its_way_leaves_nothing(
     proxy.release()
     assert task.cancelled()
     await eventually(lambda: not leftovers())
+
+
+async def test_max_hold_limits_a_lease_and_not_its_ticket(server, key, lock):
+    async with lock(max_hold=5, stall_grace=1) as lease:
+        await lease.detach(ttl=300)
+    assert server.admin.ttl(key) > 200
+    with pytest.raises(LockTimeout, match="a ticket from"):
+        await lock(wait=0).acquire()

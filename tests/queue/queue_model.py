@@ -165,7 +165,7 @@ class Queue:
         if holder.state != "held" or self.now > holder.expires:
             return GONE
         self.holders.remove(holder)
-        expires = min(self.now + ttl, holder.cap)
+        expires = self.now + ttl
         self.holders.append(replace(holder, token=ticket, state="detached", expires=expires))
         self._advance()
         return DETACHED

@@ -57,6 +57,14 @@ async def test_a_server_that_may_not_say_that_it_evicts_has_one_holder(
             await Lock(server.client(), name, wait=0).acquire()
 
 
+@pytest.mark.parametrize("pattern", ["*", "order:*"])
+async def test_a_lock_whose_key_was_evicted_is_listed(server, name, key, lock, pattern):
+    async with lock(), Lock(server.client(), "another", ttl=LONG):
+        assert server.admin.delete(key)
+        listed = [each.name async for each in Store(server.client()).locks(pattern)]
+    assert listed == (["another", name] if pattern == "*" else [name])
+
+
 async def test_a_renewal_puts_an_evicted_key_back(server, name, key):
     async with Lock(server.client(), name, ttl=3) as lease:
         await asyncio.to_thread(flood, server)

@@ -201,9 +201,9 @@ class BaseClaim(Member):
         now, self._is_parked = clock.now(), False
         if outcome is not OPENED and outcome is not ROOM:
             return self._on_failure(outcome)
-        if self.state is WAITING and not self._serial and self.error is None:
-            allowed = timing.FIRST_ANSWER if outcome is OPENED else timing.LATER_ANSWER
-            self._allow_for_answer(now, allowed)
+        if self.state is WAITING and self.error is None:  # the time so far was not Redis's
+            is_first = outcome is OPENED and not self._serial
+            self._allow_for_answer(now, timing.FIRST_ANSWER if is_first else timing.LATER_ANSWER)
         if self.state is not LOST:
             self._send(now, self._urgency)
 

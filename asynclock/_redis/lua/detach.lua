@@ -12,7 +12,7 @@ if claim.state ~= 'held' or claim.expires < now then return 'gone' end
 
 redis.call('HDEL', waiters_key, '') -- no change, but see update_holder
 drop_holder(claim)
-claim.token, claim.state, claim.expires = ticket, 'detached', capped(claim, now + ttl)
+claim.token, claim.state, claim.expires = ticket, 'detached', now + ttl
 add_holder(claim)
 advance(look_before)
 return 'detached'

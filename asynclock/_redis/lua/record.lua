@@ -80,8 +80,9 @@ local function hold_ends(claim)
   end
   local floor = state == 'revoked' and 0 or claim.since + claim.min_hold
   if state == 'released' then return floor, floor end
-  local grace = state == 'detached' and 0 or claim.grace
-  return math.max(floor, expires), math.max(floor, capped(claim, expires + grace))
+  local sure = math.max(floor, expires)
+  if state == 'detached' then return sure, sure end
+  return sure, math.max(sure, capped(claim, expires + claim.grace))
 end
 
 -- When a holder may next be gone with no push to say so. Nil if it is gone now.

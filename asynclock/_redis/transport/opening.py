@@ -12,8 +12,8 @@ from .stream import CredentialsRefused, ReplyError
 from .wire import Subscription, Wire, checked
 
 _HUNG_UP = (
-    "Redis hung up before it had said what it is. A proxy that lacks INFO, TIME, SCRIPT or"
-    " SUBSCRIBE, as twemproxy does, cannot serve locks"
+    "the connection was closed before Redis had answered. Either no server is up behind this"
+    " address, or it is a proxy that lacks INFO, TIME, SCRIPT or SUBSCRIBE, as twemproxy does"
 )
 
 

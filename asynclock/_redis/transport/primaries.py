@@ -41,7 +41,6 @@ class Knowledge:
         self.connect_timeout = deployment.connect_timeout or timing.CONNECT_TIMEOUT
         self.servers: dict[object, Server] = defaultdict(partial(Server, settings))
         self.dial_time: float | None = None  # of the last connection that opened
-        self.may_evict = False  # whether any of its servers may
         self._has_provider = deployment.has_credential_provider
         self._refused_since: float | None = None
 
