@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.sync.test_processes import run_program  # noqa: F401
+from tests.sync.test_processes import SET_UP, run_program  # noqa: F401
+
+QUIET = "import logging; logging.disable()\n"  # each of these cases is worth a warning
 
 GENERATORS = {
     "a block": """
@@ -39,7 +41,7 @@ def test_a_generator_left_open_at_exit_releases_and_lets_the_process_end(
     stream = rows()
     next(stream)
     """
-    assert run_program(generator + program) == ["finalizing"]
+    assert run_program(generator + program, SET_UP + QUIET) == ["finalizing"]
     assert not leftovers()
 
 
@@ -49,13 +51,12 @@ def test_a_generator_collected_on_the_background_thread_releases_and_stops_nothi
     generator,
 ):
     program = """
-    import gc, logging, threading
+    import gc, threading
     from asynclock._core import background
 
     def closed():
         print(threading.current_thread().name)
 
-    logging.disable()  # a lease counts as dropped before the generator around it is closed
     gc.disable()
     cycle = [rows()]
     cycle.append(cycle)
@@ -66,4 +67,33 @@ def test_a_generator_collected_on_the_background_thread_releases_and_stops_nothi
     with sync.Lock(redis, name, wait=1):
         print("free")
     """
-    assert run_program(generator + program) == ["asynclock", "free"]
+    assert run_program(generator + program, SET_UP + QUIET) == ["asynclock", "free"]
+
+
+def test_an_exit_handler_that_comes_after_the_release_is_told(run_program, leftovers):  # noqa: F811
+    first = """
+import atexit, contextlib
+stack = contextlib.ExitStack()
+
+@atexit.register
+def close():
+    try:
+        stack.close()
+    except LockLost as error:
+        print(error.kind)
+"""
+    program = "stack.enter_context(sync.Lock(redis, name, ttl=90, on_lost=lambda _: None))"
+    assert run_program(QUIET + program, first + SET_UP) == ["closed"]
+    assert not leftovers()
+
+
+def test_a_child_that_exits_with_its_parents_block_open_leaves_it_alone(run_program):  # noqa: F811
+    program = """
+    lock = sync.Lock(redis, name, ttl=90)
+    lock.__enter__()
+    if os.fork():
+        os.wait()
+        print(lock.locked())
+        lock.__exit__(None, None, None)
+    """
+    assert run_program(program) == ["True"]

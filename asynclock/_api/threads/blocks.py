@@ -25,6 +25,7 @@ from .messenger import OnLost, messenger_of
 _THREAD_ENDED = Loss(
     LossKind.released, "the thread that entered its block ended without leaving it"
 )
+_PROCESS_ENDED = Loss(LossKind.closed, "the process is exiting with its block still open")
 
 
 class Caller:
@@ -227,5 +228,7 @@ def _match_by_thread(manager: object) -> Block:
 def _leave_at_exit() -> None:
     """The main thread has ended, so a block that it left open, as in a generator, is over."""
     for block in current_caller().open_blocks():
-        with suppress(LockLost):
-            block.exit(None)
+        if background.current().owns(block.state.hold.loop):  # or it has nothing to release
+            block.state.lose(_PROCESS_ENDED)  # a later exit handler may still count on it
+            with suppress(LockLost):
+                block.exit(None)

@@ -32,7 +32,11 @@ class Messenger:
     def tell(self, state: LeaseState) -> None:
         """Each on a thread of its own, where it may block or take locks and delay no renewal."""
         while self.listeners:
-            start_thread(partial(_call, self.listeners.pop(), state), "asynclock on_lost")
+            try:
+                start_thread(partial(_call, self.listeners.pop(), state), "asynclock on_lost")
+            except RuntimeError as error:  # too many threads, or Python 3.12 is exiting
+                name = shorten(state.request.name)
+                log.warning("on_lost of lock %r could not be called: %s", name, error)
 
 
 def messenger_of(state: LeaseState) -> Messenger:
