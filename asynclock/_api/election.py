@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -95,6 +96,22 @@ class Campaign:
         return pause
 
 
+def _cancels_left_by_group(error: BaseException) -> int:
+    """Before Python 3.13, a TaskGroup whose child fails of its own accord, and not in the cleanup
+    of a cancel, cancels the task that waits for it and does not take that back."""
+    if sys.version_info >= (3, 13) or not isinstance(error, ExceptionGroup):
+        return 0
+    return int(any(not _follows_cancel(each) for each in error.exceptions))
+
+
+def _follows_cancel(error: BaseException | None) -> bool:
+    if isinstance(error, ExceptionGroup):
+        return all(map(_follows_cancel, error.exceptions))
+    while error is not None and not isinstance(error, asyncio.CancelledError):
+        error = error.__context__
+    return error is not None
+
+
 def check_work(work: object, kind: str) -> None:
     if not callable(work):
         raise TypeError(f"work must be {kind}, not {type(work).__name__}")
@@ -160,8 +177,8 @@ class Election:
             except (LockLost, ExceptionGroup) as error:
                 if finished or not campaign.is_our_loss(error):
                     raise
-                if cancels_since(task, cancels) > 0:  # it came out of an outside cancel's cleanup
-                    raise asyncio.CancelledError from error
+                if cancels_since(task, cancels) > _cancels_left_by_group(error):
+                    raise asyncio.CancelledError from error  # the loss came out of its cleanup
             except LockUnavailable as error:
                 if lease is not None:
                     raise
@@ -206,6 +223,8 @@ class Election:
                 if current_task().cancelling() and not isinstance(error, Exception):
                     raise
                 failure = error
+            if current_task().cancelling():  # `work` has swallowed it, or failed over it
+                stopping.set()
             if not stopping.is_set():
                 pause = self._campaign.pause_after_run(pause, clock.now() - began, failure)
                 await asyncio.sleep(pause)

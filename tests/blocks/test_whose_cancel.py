@@ -113,3 +113,53 @@ async def test_a_loss_that_an_eager_child_causes_leaves_no_cancel_behind(lock):
         await asyncio.sleep(0.02)
 
     await soon(body())
+
+
+async def test_run_campaigns_again_when_a_child_of_the_work_meets_the_loss(redis, name):
+    async def write():
+        await asyncio.sleep(0)
+        raise LockLost(name, "a newer lease has been here")
+
+    async def work(lease):
+        terms.append(lease)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(write() if len(terms) == 1 else asyncio.sleep(0))
+        return len(terms)
+
+    terms = []
+    assert await soon(Election(redis, name, ttl=LONG).run(work)) == 2
+
+
+async def test_run_stays_cancelled_when_a_childs_cleanup_meets_the_loss(redis, name):
+    async def write():
+        try:
+            writing.set()
+            await interrupted()
+        finally:
+            raise LockLost(name, "a newer lease has been here")
+
+    async def work(lease):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(write())
+
+    writing = asyncio.Event()
+    task = asyncio.create_task(Election(redis, name, ttl=LONG).run(work))
+    await soon(writing.wait())
+    task.cancel()
+    await soon(asyncio.wait([task]))
+    assert task.cancelled()
+
+
+async def test_a_campaign_ends_when_its_task_is_cancelled_whatever_the_work_does(redis, name):
+    async def work(lease):
+        with suppress(asyncio.CancelledError):
+            leading.set()
+            await interrupted()
+
+    leading = asyncio.Event()
+    async with Election(redis, name, ttl=LONG).running(work):
+        await soon(leading.wait())
+        tasks = [task for task in asyncio.all_tasks() if name in task.get_name()]
+        for task in tasks:  # as at the end of `asyncio.run`, with the block in an open exit stack
+            task.cancel()
+        assert not (await asyncio.wait(tasks, timeout=5))[1]
