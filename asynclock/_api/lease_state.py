@@ -299,8 +299,11 @@ async def obtain(
     return LeaseState(request, hold, trace)
 
 
-def check_ticket(request: Request, ticket: str) -> str:
+def check_ticket(request: Request, ticket: str | bytes) -> str:
+    """A job queue, or Redis itself, may give it back as bytes."""
     request.check_hand_over()
+    if isinstance(ticket, bytes):
+        return ticket.decode(errors="replace")
     if not isinstance(ticket, str):
         raise TypeError(f"ticket must be the str from detach(), not {type(ticket).__name__}")
     return ticket

@@ -128,14 +128,14 @@ class Primitive:
         place = calling_place()
         return _unguarded(await self._obtain_inside_blocks(current_task()), place)
 
-    async def resume(self, ticket: str) -> Lease:
+    async def resume(self, ticket: str | bytes) -> Lease:
         """Take over, under a greater fence, the lease that `detach` gave this ticket for.
 
         The lease is like one from `acquire`. Raises `LockLost` for a ticket that is used, expired
         or revoked, and `ValueError` for text that is no ticket for this name.
         """
         request, place = self._request, calling_place()
-        check_ticket(request, ticket)
+        ticket = check_ticket(request, ticket)
         state = await obtain(request, request.terms, current_task().get_name(), ticket)
         return _unguarded(state, place)
 

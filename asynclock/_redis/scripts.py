@@ -21,7 +21,7 @@ def _joined(*names: str) -> Script:
 
 _QUEUE = ("record", "holders", "queue")
 
-ACQUIRE = _joined("acquire_free", *_QUEUE, "acquire")
+ACQUIRE = _joined("acquire_free", "acquire_following", *_QUEUE, "acquire")
 EXTEND = _joined("record", "holders", "extend")
 RELEASE = _joined("release_free", *_QUEUE, "release")
 DETACH = _joined(*_QUEUE, "detach")

@@ -186,3 +186,10 @@ async def test_max_hold_limits_a_lease_and_not_its_ticket(server, key, lock):
     assert server.admin.ttl(key) > 200
     with pytest.raises(LockTimeout, match="a ticket from"):
         await lock(wait=0).acquire()
+
+
+async def test_a_ticket_may_come_back_from_a_queue_as_bytes(redis, lock):
+    first = await lock().acquire()
+    await redis.rpush("jobs", await first.detach())
+    async with await lock().resume(await redis.lpop("jobs")) as second:
+        assert second.fence > first.fence

@@ -93,3 +93,21 @@ def test_only_a_plain_first_request_is_cut_short(server, terms):
             redis.reset()
             outcomes.append((redis.send(request, source), redis.contents(), redis.work))
     assert outcomes[0] == outcomes[1]
+
+
+@pytest.mark.parametrize("behind", [1, FIRST_FENCE + 10**6], ids=["earlier", "later"])
+@pytest.mark.parametrize("terms", [{}, {"backed": True, "grace": 5}, {"mode": "read"}], ids=str)
+def test_the_short_cut_for_a_follower_does_what_the_general_script_does(server, terms, behind):
+    request = acquire_request("nb.2", how=protocol.FOLLOW, place=behind, **terms)
+    overdue = taken("na.1", "nb.1", grace=9000, then=lambda r: r.set_clock(START + 10_001))
+    states = {state: prepare for state, (prepare, *_) in STATES.items()} | {"overdue": overdue}
+    with Scripted(server) as redis:
+        for state, prepare in states.items():
+            outcomes = []
+            for source in None, without_short_cut(request):
+                redis.reset()
+                redis.set_connected("nb")
+                prepare(redis)
+                outcomes.append((redis.send(request, source), redis.contents(), redis.pushes()))
+            assert outcomes[0] == outcomes[1], state
+            assert state != "awaited" or outcomes[0][0][0] == protocol.FOLLOWING

@@ -108,7 +108,7 @@ class Primitive:
             refuse_options("acquire()", unknown)
         return self._unguarded(None)
 
-    def resume(self, ticket: str) -> Lease:
+    def resume(self, ticket: str | bytes) -> Lease:
         """Take over, under a greater fence, the lease that `detach` gave this ticket for.
 
         Raises `LockLost` for a ticket that is used, expired or revoked, and `ValueError` for text

@@ -8,11 +8,12 @@ local lock_key, backup_key, fence_key = KEYS[1], KEYS[2], KEYS[3]
 local POLL = 50
 
 local clock = redis.call('TIME')
-local now_us = clock[1] * 1000000 + clock[2]
-local now = math.floor(now_us / 1000)
+local now_text = clock[1] .. ('00000' .. clock[2]):sub(-6)
+local now_us = now_text + 0
+local now = (now_us - now_us % 1000) / 1000
 
 -- Numbers as text. Lua's own conversion corrupts large ones, and any conversion is slow.
-local texts = {[0] = '0'}
+local texts = {[0] = '0', [now_us] = now_text, [now] = now_text:sub(1, -4)}
 local function text(number)
   local known = texts[number]
   if not known then
@@ -33,6 +34,7 @@ local function new_claim(token, state, fence, since, expires, serial, terms)
     ttl = ttl + 0, grace = grace + 0, min_hold = min_hold + 0, max_hold = max_hold + 0,
     is_older = token:byte(1) ~= 110, -- ours begin with 'n'
   }
+  texts[claim.ttl] = ttl
   local tail = not claim.is_older and terms:find('\0', rest, true)
   if tail then
     local limit, permits, backed = terms:match('^(%d+) (%d+) (%d) ', tail + 1)
@@ -45,7 +47,10 @@ end
 local function decode(record)
   local token, state, fence, since, expires, serial, terms =
     record:match('^asynclock1 ([^ ]+) (%l+) (%d+) (%d+) (%d+) (%d+) ()')
-  return token and new_claim(token, state, fence, since, expires, serial, record:sub(terms))
+  if not token then return nil end
+  local claim = new_claim(token, state, fence, since, expires, serial, record:sub(terms))
+  texts[claim.expires] = expires
+  return claim
 end
 
 local function encode(claim)
