@@ -137,7 +137,8 @@ def uncounted_window(ttl: float) -> float:
 
 def first_answer_by(started: float, now: float) -> float:
     """A first attempt gets FIRST_ANSWER, and a later one, as in a MultiLock, a fair chance."""
-    return max(started + FIRST_ANSWER, now + LATER_ANSWER)
+    first, later = started + FIRST_ANSWER, now + LATER_ANSWER
+    return first if first > later else later
 
 
 def step_ends(started: float, now: float, wait: float, patience: float) -> float:

@@ -218,7 +218,7 @@ class Session:
         patience = timing.CALL_TIMEOUT
         link = self.router.route(key, call, NOW, patience, clock.now(), redirected)
         if link is not None:
-            link.post(request, call.on_reply, patience, redirected is not None)
+            link.post(request, call.on_reply, patience, redirected)
         return call.future
 
     def _on_call_ended(self, _: object) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+from asyncio import get_running_loop
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from math import inf
@@ -50,7 +51,7 @@ class StoreBackend(Backend):
         _stores.add(self)
 
     def session(self) -> Session:
-        loop = asyncio.get_running_loop()
+        loop = get_running_loop()
         session = self.sessions.get(loop)
         if session is None:
             for other, old in list(self.sessions.items()):
@@ -60,7 +61,7 @@ class StoreBackend(Backend):
         return session
 
     def session_for(self, name: str) -> Session:
-        session = self.sessions.get(asyncio.get_running_loop()) or self.session()
+        session = self.sessions.get(get_running_loop()) or self.session()
         if session.closed:
             raise failure_of(name, Refused(CLOSED.reason))
         return session
@@ -74,7 +75,7 @@ class StoreBackend(Backend):
     def _on_client_closed(self) -> None:
         for loop, session in list(self.sessions.items()):
             with suppress(RuntimeError):  # no loop is running here, or that one has closed
-                if loop is asyncio.get_running_loop():
+                if loop is get_running_loop():
                     session.stop_when_unused()
                     continue
             with suppress(RuntimeError):
@@ -89,20 +90,24 @@ class StoreBackend(Backend):
         task_name: str,
         wait_until: float,
         answer_by: float,
-        ticket: bytes = b"",
     ) -> Claim:
         session = self.session_for(name)
         keys = protocol.keys_of(self.prefix, name)
-        return Claim(session, name, keys, terms, task_name, wait_until, answer_by, ticket)
+        return Claim(session, name, keys, terms, task_name, wait_until, answer_by)
 
     async def acquire(
         self, name: str, terms: Terms, task_name: str, started: float, ticket: bytes = b""
     ) -> Hold:
         is_overdue = False
         while True:
-            now = clock.now()
-            answer_by = timing.first_answer_by(started, now)
-            claim = self.claim(name, terms, task_name, started + terms.wait, answer_by, ticket)
+            now, session = clock.now(), self.session_for(name)
+            keys, answer_by = (
+                protocol.keys_of(self.prefix, name),
+                timing.first_answer_by(started, now),
+            )
+            claim = Claim(
+                session, name, keys, terms, task_name, started + terms.wait, answer_by, ticket
+            )
             try:
                 change = claim.change()
                 claim.start(now)

@@ -87,10 +87,10 @@ async def test_a_revoked_ticket_is_lost_and_frees_the_name(lock):
 
 async def test_text_that_is_no_ticket_for_the_name_is_refused(redis, lock):
     foreign = await ticket_of(Lock(redis, "another"))
-    for text in ("", "nonsense", "é\0\udcff", foreign, foreign[:-1]):
+    for text in ("", "nonsense", "é\0\udcff", foreign, foreign[:-1], b"\xff"):
         with pytest.raises(ValueError, match="ticket"):
             await lock().resume(text)
-    for other in (None, foreign.encode()):
+    for other in (None, 7):
         with pytest.raises(TypeError, match="ticket"):
             await lock().resume(other)
     await (await Lock(redis, "another").resume(foreign)).release()

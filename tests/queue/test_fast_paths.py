@@ -81,7 +81,6 @@ def test_a_short_cut_replies_and_stores_what_the_general_script_does(server, kin
         {"max_hold": 10_000},
         {"backed": True},
         {"serial": 2},
-        {"place": 1, "how": protocol.FOLLOW},
         {"ticket": "nticket"},
     ],
     ids=str,

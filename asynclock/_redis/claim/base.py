@@ -184,10 +184,6 @@ class BaseClaim(Member):
         else:
             self._send_release(link, now)
 
-    def _post(self, link: Link, request: protocol.Command, callback: Any, now: float) -> None:
-        self.link, self._sent_at = link, now
-        link.post(request, callback, self.terms.patience, self._redirected is not None)
-
     def look(self, urgency: Urgency = NOW) -> None:
         """Ask Redis again now, or as soon as the request that is out has its reply."""
         if not self._is_busy or (self._is_parked and urgency is not LAST):

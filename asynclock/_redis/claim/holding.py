@@ -32,7 +32,8 @@ class HoldingClaim(LeavingClaim):
         request = protocol.extend_request(
             self.keys, self.token, self.fence, self._backed, self._adopting, not self.leased
         )
-        self._post(link, request, self._on_extend, now)
+        self.link, self._sent_at = link, now
+        link.post(request, self._on_extend, self.terms.patience, self._redirected)
 
     def _on_extend(self, reply: Any) -> None:
         if self.state is not HELD or self._is_set_aside:

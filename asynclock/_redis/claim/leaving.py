@@ -64,13 +64,14 @@ class LeavingClaim(BaseClaim):
 
     def _send_release(self, link: Link, now: float) -> None:
         keys, token, ticket = self.keys, self.token, self._ticket
+        self.link, patience = link, self.terms.patience
         if self._detach_for:
             request = protocol.detach_request(keys, token, self.fence, ticket, self._detach_for)
-            return self._post(link, request, self._on_detach, now)
+            return link.post(request, self._on_detach, patience, self._redirected)
         fence = self.fence if self._is_used else 0
         is_alone = fence > 0 and self._is_plain and not (self._place or ticket)
         request = protocol.release_request(keys, token, fence, is_alone, ticket)
-        self._post(link, request, self._on_release, now)
+        link.post(request, self._on_release, patience, self._redirected)
 
     def _on_release(self, reply: Any) -> None:
         if type(reply) is list:  # the whole queue waits on the new holder, so it is woken first

@@ -58,7 +58,8 @@ class WaitingClaim(HoldingClaim):
             self.keys, self.token, parts, self._task_name, how, self._serial, place, line_ttl,
             self._ticket,
         )  # fmt: skip
-        self._post(link, request, self._on_acquire, now)
+        self.link, self._sent_at = link, now
+        link.post(request, self._on_acquire, self.terms.patience, self._redirected)
 
     # Replies and pushes
 

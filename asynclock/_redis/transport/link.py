@@ -31,7 +31,7 @@ from .packing import pack_request
 from .primaries import Primary
 from .replication import Replication
 from .server import Gate
-from .stream import ReplyError
+from .stream import Address, ReplyError
 from .wakeups import Wakeups
 from .wire import IN_FLIGHT, Callback, Wire
 
@@ -150,12 +150,14 @@ class Link:
         self.open_for = terms
         return None
 
-    def post(self, request: Command, callback: Callback, patience: float, asking: bool) -> None:
-        if asking:
+    def post(
+        self, request: Command, callback: Callback, patience: float, redirected: Address | None
+    ) -> None:
+        if redirected is not None:
             self.wire.send((b"ASKING",), _ignore, patience)
         if request[1] in self._unloaded:
             self._unloaded.remove(request[1])
-            request = with_source(request)
+            return self.wire.send(with_source(request), callback, patience)
         self.wire.send_packed(pack_request(request), callback, patience)
 
     def _on_error(self, error: ReplyError) -> Exception:

@@ -38,7 +38,7 @@ class Wakeups:
             for future in due:
                 callbacks = future._callbacks  # noqa: SLF001
                 if callbacks and len(callbacks) == 1:
-                    ((wake, context),) = callbacks
+                    wake, context = callbacks[0]
                     future.remove_done_callback(wake)
                     future.set_result(None)
                     context.run(wake, future)

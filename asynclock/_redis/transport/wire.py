@@ -18,7 +18,7 @@ Callback = Callable[[Any], None]  # gets a reply, or an exception in its place
 
 IN_FLIGHT = 512  # requests beyond this many wait in the process, unless they are urgent
 _CHECKS = 8
-_BATCH = 50
+_BATCH = 100
 
 
 class Wire:
