@@ -201,8 +201,9 @@ class Promises:
             if attempt.workload == workload and attempt.asked < expired and attempt.wait is None
             if not attempt.granted
         ]
-        held = self._run.topology.primary.call("GET", f"asynclock:{name}")
-        if waiting and held in (None, record):
+        written = self._written[self._run.topology.primary, f"asynclock:{name}".encode()]
+        holders = {each for at, _, records in written if at > since for each in records}
+        if waiting and holders <= {record}:
             self._violated(LATE_TAKEOVER, name, f"{waiting} still wait for a dead holder's lock")
 
     def check_nothing_is_left(self):
