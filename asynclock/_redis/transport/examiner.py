@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from math import inf
 from typing import Any, NamedTuple
@@ -12,12 +13,14 @@ from ..scripts import MARK, PRELOADED, Script
 from .facts import MOST_REPLICAS, Facts, numbered
 from .failures import Broken, Deposed, Refused, describe, has_code, is_migrating, is_withheld
 from .mark import Mark, Sighting, next_mark
+from .primaries import CheckServer
 from .server import Gate, Server
 from .stream import ReplyError
 from .wire import Wire, checked
 
 _FIRST_ROLL_CALL, _LATER_ROLL_CALL = 50, 10  # milliseconds, for which each holds up the connection
 _ROLL_CALL_EVERY = 3.0
+_WAS_A_REPLICA = "Redis has been a replica since this connection was opened"
 _LOCAL_START_MATTERS_FOR = 60.0
 
 
@@ -38,8 +41,15 @@ class Examiner:
     No restart keeps it, and from Redis 7 no replica gets it.
     """
 
-    def __init__(self, wire: Wire, server: Server, mark_key: bytes | None) -> None:
+    def __init__(
+        self,
+        wire: Wire,
+        server: Server,
+        mark_key: bytes | None,
+        confirm: Callable[[CheckServer], Awaitable[object]],
+    ) -> None:
         self._wire = wire
+        self._confirm = confirm
         self._server = server
         self._key = mark_key  # None where this node has no slot to keep one in
         self._canary: str | None = None
@@ -141,11 +151,14 @@ class Examiner:
         if facts.replicas is None and self._server.settings.replicas is None:
             await self._call_roll(key, stored, now, patience, is_first)
 
+        is_confirmed = False
         while True:
             old = Mark.decode(stored)
             run_id = facts.run_id or await self._identify(old)
             if self._run_id not in (None, facts.run_id):
                 raise Broken("the connection now leads to another server")
+            if not is_first and facts.forked_from and facts.forked_from != self._forked_from:
+                raise Broken(_WAS_A_REPLICA)
             durable = self._syncs_always and facts.logs_writes
             replicas = self._roll if facts.replicas is None else facts.replicas
             seen = Sighting(server_now, run_id, facts, replicas, durable, self._own_ip)
@@ -153,9 +166,17 @@ class Examiner:
             mark = next_mark(old, known, seen)
             if mark == old and not missing:
                 break
-            if not is_first and not any(each and each.met == mark.met for each in (old, known)):
-                # Inequality 3 of `timing` counts from when a store was led here by a fresh dial.
-                raise Broken("Redis has been a replica since this connection was opened")
+            # Inequality 3 of `timing` counts from when a store was led here by a dial that began
+            # after the promotion. An old connection shows no such thing, and nor does a slow dial.
+            is_new = not any(each and each.met == mark.met for each in (old, known))
+            if is_new and not is_first:
+                raise Broken(_WAS_A_REPLICA)
+            if is_new and mark.promoted == mark.met and not is_confirmed:
+                self._run_id, self._forked_from = facts.run_id, facts.forked_from
+                await self._confirm(self.check_same_server)
+                facts, server_now, now = await self._facts_again(facts, patience)
+                is_confirmed = facts.forked_from == self._forked_from
+                continue
             winner = await self._replace(key, stored, mark.encode(), missing, patience)
             if winner is None or (mark == old and Mark.decode(winner) == mark):
                 break
@@ -174,7 +195,7 @@ class Examiner:
         return findings, max(server_now - mark.met, 0)  # the server's clock may have stepped back
 
     async def _facts_again(self, facts: Facts, patience: float) -> tuple[Facts, float, float]:
-        """Another store's mark has won, and may stand on newer facts than ours."""
+        """Time has passed, or another store's mark has won and may stand on newer facts."""
         time, info = await self._wire.ask((b"TIME",), (b"INFO",), patience=patience)
         server_now = int(checked(time)[0]) + int(time[1]) / 1e6
         return self._read_facts(info), server_now, clock.now()

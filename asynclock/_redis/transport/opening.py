@@ -1,6 +1,7 @@
 """Opens and vets the two connections of a link."""
 
 import asyncio
+from functools import partial
 from typing import NamedTuple
 
 from ..._core import clock
@@ -35,7 +36,9 @@ async def open_connections(primary: Primary, client: bytes) -> Opened:
 
     async def greet() -> tuple[Examiner, Findings]:
         await commands.dial(location.dial)
-        examiner = Examiner(commands, location.server, location.mark_key)
+        examiner = Examiner(
+            commands, location.server, location.mark_key, partial(primary.confirm, location)
+        )
         return examiner, await examiner.greet()
 
     async def subscribe() -> bool:
