@@ -23,7 +23,7 @@ _QUEUE = ("record", "holders", "queue")
 
 ACQUIRE = _joined("acquire_free", "acquire_following", *_QUEUE, "acquire")
 EXTEND = _joined("record", "holders", "extend")
-RELEASE = _joined("release_free", *_QUEUE, "release")
+RELEASE = _joined("release_free", "release_handing_over", *_QUEUE, "release")
 DETACH = _joined(*_QUEUE, "detach")
 REVOKE = _joined(*_QUEUE, "revoke")
 INSPECT = _joined(*_QUEUE, "inspect")

@@ -76,7 +76,7 @@ class Bench:
     def out(self):
         return [request.script for request in self.sent]
 
-    def post(self, request, callback, patience, asking):
+    def post(self, request, callback, *_):
         arguments = request[3 + int(request[2]) :]
         script = protocol.SCRIPTS[request[1]]
         self.sent.append(SimpleNamespace(script=script, arguments=arguments, callback=callback))

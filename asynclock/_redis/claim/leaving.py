@@ -74,7 +74,7 @@ class LeavingClaim(BaseClaim):
         link.post(request, self._on_release, patience, self._redirected)
 
     def _on_release(self, reply: Any) -> None:
-        if type(reply) is list:  # the whole queue waits on the new holder, so it is woken first
+        if has_handed_over := type(reply) is list:
             assert self.link is not None
             reply, *pushes = reply
             for push in pushes:
@@ -93,7 +93,10 @@ class LeavingClaim(BaseClaim):
             if self._is_used and self.loss is None and not (reply == protocol.GONE and may_be_gone):
                 self.loss, self.error = REVOKED if reply == protocol.REVOKED else GONE, None
         self._may_be_stored = False
-        self._forget()
+        if has_handed_over:  # the whole queue waits on the new holder, so its task goes first
+            self.loop.call_soon(self._forget)
+        else:
+            self._forget()
 
     def _on_overdue(self) -> None:
         if self.state is LOST or self.settled:
