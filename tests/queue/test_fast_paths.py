@@ -110,3 +110,57 @@ def test_the_short_cut_for_a_follower_does_what_the_general_script_does(server, 
                 outcomes.append((redis.send(request, source), redis.contents(), redis.pushes()))
             assert outcomes[0] == outcomes[1], state
             assert state != "awaited" or outcomes[0][0][0] == protocol.FOLLOWING
+
+
+def queue(*waiters, holder=None, then=lambda redis: None):
+    """One holds, and a millisecond later come the waiters, each a token and its terms."""
+
+    def prepare(redis):
+        redis.send(acquire_request("na.1", **holder or {}))
+        redis.set_clock(START + 1)
+        redis.send_all([acquire_request(token, **terms) for token, terms in waiters])
+        then(redis)
+
+    return prepare
+
+
+LAST = ("nb.9", {})
+TWO = (("nb.1", {}), LAST)
+# For each state: how it comes about, and whether the hand-off may be cut short.
+HAND_OFFS = {
+    "to another process": (queue(*TWO), True),
+    "to its own process": (queue(("na.2", {}), LAST), True),
+    "with the clock stepped back": (queue(*TWO, then=lambda r: r.admin.set(FENCE, 2**52)), True),
+    "to the last": (queue(LAST), False),
+    "to nobody": (queue(), False),
+    "to a disconnected one": (queue(("nc.1", {}), LAST), False),
+    "to an unsubscribed one": (queue(("nc.1", {"client": "-"}), LAST), False),
+    "to a shorter ttl": (queue(("nb.1", {"ttl": 1000}), LAST), False),
+    "to an old request": (queue(*TWO, then=lambda r: r.set_clock(START + 5002)), False),
+    "after its expiry": (queue(*TWO, then=lambda r: r.set_clock(START + 10_001)), False),
+    "after a revoke": (queue(*TWO, then=Scripted.revoke), False),
+    **{
+        f"to {terms}": (queue(("nb.1", terms), LAST), False)
+        for terms in ({"mode": "read"}, {"grace": 1}, {"max_hold": 10_000}, {"backed": True})
+    },
+    "from a backed one": (queue(*TWO, holder={"backed": True}), False),
+    "from a min_hold": (queue(*TWO, holder={"min_hold": 50}), False),
+}
+
+
+@pytest.mark.parametrize("fence", [FIRST_FENCE, 0])
+def test_the_short_cut_for_a_hand_off_does_what_the_general_script_does(server, fence):
+    request = release_request("na.1", fence)
+    general = without_short_cut(request)
+    short_cuts = protocol.SCRIPTS[request[1]].source.removesuffix(general) + b"return 'general'"
+    with Scripted(server) as redis:
+        for state, (prepare, is_cut_short) in HAND_OFFS.items():
+            outcomes = []
+            for source in None, general, short_cuts:
+                redis.reset()
+                redis.set_connected("na")
+                redis.set_connected("nb")
+                prepare(redis)
+                outcomes.append((redis.send(request, source), redis.contents(), redis.pushes()))
+            assert outcomes[0] == outcomes[1], state
+            assert (outcomes[2][0] != b"general") == (is_cut_short and fence > 0), state
