@@ -86,5 +86,6 @@ def refuse_options(where: str, unknown: Collection[str], known: str = "") -> NoR
     option = next(iter(unknown))
     advice = _ADVICE.get(option, f"the options are {known or ', '.join(Options.__annotations__)}")
     if where == "acquire()":
-        advice = "options go to the lock's constructor, as in Lock(redis, name, wait=2)"
+        elsewhere = "options go to the lock's constructor, as in Lock(redis, name, wait=2)"
+        advice = f"{advice}; {elsewhere}" if option in _ADVICE else elsewhere
     raise TypeError(f"{where} has no option {option!r}: {advice}")

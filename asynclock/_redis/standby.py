@@ -15,6 +15,7 @@ import threading
 import traceback
 from contextlib import suppress
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE
+from math import inf
 from typing import cast
 
 from .._core import background, clock, os_threads, telemetry, timing
@@ -25,6 +26,7 @@ from .claim import Claim
 from .session import Session, is_kept
 
 _STAND_IN_FOR_ALL_AFTER = 1.0  # so that a revoke reaches even a lease that is not due yet
+_STAY_FOR = 0.5
 _LOOK_COST = 2e-6  # for each claim, with room to spare: it keeps the patrol to a small share
 _LOOP_CLOSED = Loss(LossKind.closed, "its event loop was closed")
 
@@ -104,6 +106,7 @@ class _Cover:
         self._session = session
         self._own: Session | None = None
         self._stand_ins: dict[Claim, Claim] = {}
+        self._overdue_at = -inf
         self._has_warned = False
 
     def attend(self, now: float, was_paused: bool) -> int:
@@ -113,7 +116,11 @@ class _Cover:
             self.needed_at = now
         is_closed = session.loop.is_closed()
         is_overdue = is_closed or session.heartbeat.is_overdue(now)
-        if not is_overdue:
+        if is_overdue:
+            self._overdue_at = now
+        # A loop with slow passes is overdue only now and then, and needs its stand-ins throughout.
+        is_lagging = now < self._overdue_at + _STAY_FOR
+        if not is_lagging:
             self._has_warned = False
         if not (is_overdue or session.kept or self._stand_ins):
             return 0
@@ -136,7 +143,7 @@ class _Cover:
                 if (is_due or needs_all) and now < claim.trusted_until():
                     self._renew(claim, should_warn=claim.is_renewal_due(now) and not was_paused)
         for claim, stand_in in list(self._stand_ins.items()):
-            is_needed = (is_overdue or claim.token in session.kept) and claim.state is HELD
+            is_needed = (is_lagging or claim.token in session.kept) and claim.state is HELD
             if stand_in.state is not LEAVING and (claim.standby_loss or not is_needed):
                 del self._stand_ins[claim]
                 stand_in.set_aside()

@@ -63,7 +63,7 @@ def python(home, version):
 
     def make(folder):
         run(_interpreter(home, version), "-m", "venv", folder)
-        ours = ["--editable", f"{CHECKOUT}[cli,otel,testing,simulate]"]
+        ours = ["--editable", f"{CHECKOUT}[cli,otel,testing]"]
         run(folder / "bin/python", *PIP, "--no-compile", *ours, *tools)
 
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
