@@ -229,7 +229,7 @@ class Server:
     def checkpoint(self):
         """Fix what `restart("stale")` comes back with: the data as it is now."""
         if not self.admin.info("persistence")["aof_enabled"]:
-            self.admin.save()
+            until(self.admin.save)  # which fails while a background save is under way
         kept = self.directory / "checkpoint"
         shutil.rmtree(kept, ignore_errors=True)
         _copy_data(self.directory, kept)

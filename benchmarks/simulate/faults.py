@@ -385,7 +385,6 @@ class Faults:
         if not topology.may_fail_over():
             return self._note(new, "is not promoted after all")
         topology.promote(new)
-        self._promises.on_promotion(new)
         if random.random() < 0.5:  # as Sentinel does
             for server in topology.replicas if repoints_after is None else ():
                 topology.repoint(server)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from math import inf
 
-from ..faults.checks import EARLY_RERUN, Violation
+from ..faults.checks import Violation
 
 ORPHAN = "orphan"
 NEEDLESS_LOSS = "needless loss"
@@ -43,7 +43,6 @@ class Promises:
         self.stalls = []  # when its main thread stood still
         self.delays = []  # when Redis may have been slow to answer, through no fault of the route
         self.data_losses = []  # when a primary may have lacked what a holder had written
-        self._promotions = []
         self._written = defaultdict(list)  # the holders' records after each script on a key
 
     def _violated(self, kind, name, detail):
@@ -105,30 +104,6 @@ class Promises:
             if each == key or each.endswith(backup):
                 records += value.values() if type(value) is dict else [value]
         self._written[server, key].append((self._world.now(), server.clock.now(), records))
-
-    def on_promotion(self, server):
-        records = [value for value in server.keyspace.values.values() if type(value) is bytes]
-        self._promotions.append((self._world.now(), server, records))
-
-    def is_promised(self, violation):
-        """A `min_hold` is a record and not a lease, so a promoted replica may lack it."""
-        if violation.kind != EARLY_RERUN:
-            return True
-        earlier, later = violation.holds
-        label = b" " + earlier.id.encode().partition(b";")[0] + b";"
-
-        def has_it(records):
-            return any(label in record and b" offered " not in record for record in records)
-
-        for at, server, records in reversed(self._promotions):
-            if at > later.start:
-                continue
-            since = self._written[server, f"asynclock:{violation.name}".encode()]
-            if not has_it(records) and not any(has_it(new) for when, _, new in since if when > at):
-                return False
-            if at < earlier.asked:
-                break
-        return True
 
     def deadline_moved(self, attempt, hold):
         """The holder stops first, even if nothing that is still on its way ever arrives."""

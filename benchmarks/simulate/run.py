@@ -38,7 +38,7 @@ def simulate(library, seed, plan, faults, trace=None):
     world.run(run.story)
     history = run.history
     history.errors += [{"at": at, "text": text} for at, text in world.errors]
-    found = [*filter(run.promises.is_promised, violations(history)), *run.promises.violations]
+    found = [*violations(history), *run.promises.violations]
     found.sort(key=lambda violation: violation.at)
     facts = (list(history.holds.values()), history.updates, run.injected, world.now())
     counts = Counter(kind for kind, _ in run.injected)

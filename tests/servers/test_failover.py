@@ -123,6 +123,17 @@ async def test_leases_are_whole_again_once_the_old_primary_follows_the_new(site)
     assert not await is_short(site.client())
 
 
+async def test_a_min_hold_that_the_promoted_replica_lacks_is_waited_out(site, name):
+    client = await counted(site)
+    (replica,) = site.replicas()
+    site.links[replica].refuse()
+    await cycle(Lock(client, name, min_hold=LONG))
+    site.failover()
+    assert not replica.admin.exists(key_of(name))
+    job = Lock(site.client(), name, min_hold=LONG, wait=0)
+    assert LONG < await held_back(job, "become primary") <= LONG + 3
+
+
 async def test_zero_replicas_accepts_a_promotion_with_no_wait(site):
     await counted(site)
     site.failover()

@@ -51,7 +51,8 @@ class Gate:
             (self.grace_ends, _RESTARTED),
             (self.restarted + timing.restart_wait(terms.full_ttl, terms.min_hold), _RESTARTED),
             (self.doubted + max(terms.full_ttl, timing.PROMOTION_WAIT), _DOUBTED),
-            (self.promoted + timing.PROMOTION_WAIT, _PROMOTED),
+            # A min_hold that began on the old primary may not have reached this one.
+            (self.promoted + timing.PROMOTION_WAIT + terms.min_hold, _PROMOTED),
         )
 
 
