@@ -67,6 +67,7 @@ class Member(Hold):
 class Host(Protocol):
     """The store that a session belongs to."""
 
+    prefix: bytes
     connect_timeout: float
 
     def make_router(self, user: User) -> Router: ...
@@ -101,6 +102,7 @@ class Session:
     def __init__(self, host: Host, session_id: bytes | None = None) -> None:
         self.loop = asyncio.get_running_loop()
         self.host = host
+        self.prefix = host.prefix
         self.id = session_id or protocol.new_id()
         self.origin = protocol.origin_of(socket.gethostname(), os.getpid())
         self.closed = False

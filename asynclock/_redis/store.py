@@ -91,9 +91,7 @@ class StoreBackend(Backend):
         wait_until: float,
         answer_by: float,
     ) -> Claim:
-        session = self.session_for(name)
-        keys = protocol.keys_of(self.prefix, name)
-        return Claim(session, name, keys, terms, task_name, wait_until, answer_by)
+        return Claim(self.session_for(name), name, terms, task_name, wait_until, answer_by)
 
     async def acquire(
         self, name: str, terms: Terms, task_name: str, started: float, ticket: bytes = b""
@@ -101,13 +99,8 @@ class StoreBackend(Backend):
         is_overdue = False
         while True:
             now, session = clock.now(), self.session_for(name)
-            keys, answer_by = (
-                protocol.keys_of(self.prefix, name),
-                timing.first_answer_by(started, now),
-            )
-            claim = Claim(
-                session, name, keys, terms, task_name, started + terms.wait, answer_by, ticket
-            )
+            answer_by = timing.first_answer_by(started, now)
+            claim = Claim(session, name, terms, task_name, started + terms.wait, answer_by, ticket)
             try:
                 change = claim.change()
                 claim.start(now)
@@ -138,7 +131,7 @@ class StoreBackend(Backend):
                 hold.withdraw_ticket()
                 raise
             if hold.detached:
-                return protocol.ticket_text(hold.keys[0], ticket)
+                return protocol.ticket_text(hold.key, ticket)
             if hold.loss is None and hold.failure is not None:
                 raise failure_of(hold.name, hold.failure)
         kind, reason = hold.loss or STALLED

@@ -23,7 +23,7 @@ class Bench:
     """Plays the store, the router, the link and the watchdog for one claim."""
 
     client, may_evict, open_for, connect_timeout = b"me", False, None, 5
-    gate, lists_replicas = Gate(), True
+    gate, lists_replicas, prefix = Gate(), True, b""
 
     def __init__(self):
         self.now, self.trust = 1000.0, Trust.FULL
@@ -40,8 +40,7 @@ class Bench:
         session = Session(self)
         session.watchdog, session.heartbeat = self, self
         terms = terms_of(EXCLUSIVE, 0, 1, "", None, TTL, wait, None, 0, 0)
-        keys = protocol.keys_of(b"", "name")
-        self.claim = Claim(session, "name", keys, terms, "", self.now + terms.wait, self.now + 1)
+        self.claim = Claim(session, "name", terms, "", self.now + terms.wait, self.now + 1)
         self.claim.start(self.now)
         self.session = session
         session.unplanned.clear()  # as the next heartbeat does

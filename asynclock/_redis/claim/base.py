@@ -49,7 +49,7 @@ class BaseClaim(Member):
         "_place", "_queued_at", "_redirected", "_renewed_until", "_renews_line", "_send_at",
         "_sent_at", "_serial", "_session", "_settle_at", "_standing_in_for", "_stood_still",
         "_stray_looks", "_task_name", "_ticket", "_trusted_was", "_urgency", "_wait_until",
-        "_window", "busy_reply", "detached", "failure", "keys", "name",
+        "_window", "busy_reply", "detached", "failure", "key", "name",
         "standby_deadline", "standby_loss", "standby_release", "terms",
     )  # fmt: skip
 
@@ -113,7 +113,6 @@ class BaseClaim(Member):
         self,
         session: Session,
         name: str,
-        keys: protocol.Keys,
         terms: Terms,
         task_name: str,
         wait_until: float,
@@ -124,7 +123,7 @@ class BaseClaim(Member):
         self._session = session
         self.loop = session.loop
         self.name = name
-        self.keys = keys
+        self.key = protocol.keys_of(session.prefix, name)[0]  # the others are too big to keep
         self.terms = terms
         self._task_name = task_name
         self._ticket = ticket
@@ -166,13 +165,16 @@ class BaseClaim(Member):
 
     # Requests
 
+    def _keys(self) -> protocol.Keys:
+        return protocol.keys_of(self._session.prefix, self.name)
+
     def _send(self, now: float, urgency: Urgency = NOW) -> None:
         self._is_busy = True
         self._must_ask_again = self._is_parked = False
         if self._outage_since == inf:
             self._outage_since = now
         link = self._session.router.route(
-            self.keys[0], self, urgency, self.terms.patience, now, self._redirected
+            self.key, self, urgency, self.terms.patience, now, self._redirected
         )
         if link is None:
             self._is_parked, self._urgency = True, urgency

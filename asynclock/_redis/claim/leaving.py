@@ -63,7 +63,7 @@ class LeavingClaim(BaseClaim):
         self.plan(now)
 
     def _send_release(self, link: Link, now: float) -> None:
-        keys, token, ticket = self.keys, self.token, self._ticket
+        keys, token, ticket = self._keys(), self.token, self._ticket
         self.link, patience = link, self.terms.patience
         if self._detach_for:
             request = protocol.detach_request(keys, token, self.fence, ticket, self._detach_for)

@@ -25,7 +25,7 @@ class Claim(WaitingClaim):
         """A held claim with the same token and deadline, on the standby's loop. It moves this
         one's `standby_deadline` with its own."""
         ticket = self._ticket if self.state is LEAVING else b""
-        twin = Claim(session, self.name, self.keys, self.terms, self._task_name, 0, 0, ticket)
+        twin = Claim(session, self.name, self.terms, self._task_name, 0, 0, ticket)
         twin._adopting = self._adopting  # which Redis may have already
         twin.token, twin.fence, twin._backed = self.token, self.fence, self._backed
         twin.state, twin._standing_in_for = HELD, self

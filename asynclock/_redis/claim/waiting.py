@@ -45,7 +45,7 @@ class WaitingClaim(HoldingClaim):
             self._backed = True
         how = protocol.TRY if now >= self._wait_until else protocol.QUEUE
         place, line_ttl, self._renews_line = self._place, 0.0, False
-        if session.lines and (line := session.lines.get(self.keys[0])) is not None:
+        if session.lines and (line := session.lines.get(self.key)) is not None:
             if line is self._line:
                 is_alone = len(line.waiters) == 1
                 self._renews_line = is_alone or line.is_renewal_due(now)
@@ -55,7 +55,7 @@ class WaitingClaim(HoldingClaim):
         parts = protocol.record_parts(terms, link.client, session.origin, self._backed)
         self._is_plain = parts[2]
         request = protocol.acquire_request(
-            self.keys, self.token, parts, self._task_name, how, self._serial, place, line_ttl,
+            self._keys(), self.token, parts, self._task_name, how, self._serial, place, line_ttl,
             self._ticket,
         )  # fmt: skip
         self.link, self._sent_at = link, now
@@ -88,7 +88,7 @@ class WaitingClaim(HoldingClaim):
 
     def _on_overtaken(self, reply: Any) -> None:
         """The reply to a request that a push, or our own leaving, has made moot."""
-        line = self._session.lines.get(self.keys[0])
+        line = self._session.lines.get(self.key)
         if line is not None and type(reply) is list:
             if reply[0] == protocol.QUEUED or reply[0] == protocol.RETURNED:
                 self._set_alarm(line, reply[2])  # Redis has noted it, whoever asked
@@ -149,9 +149,9 @@ class WaitingClaim(HoldingClaim):
 
     def _join_line(self, is_following: bool) -> Line:
         session = self._session
-        line = session.lines.get(self.keys[0])
+        line = session.lines.get(self.key)
         if line is None:
-            line = session.new_line(self.name, self.keys[0])
+            line = session.new_line(self.name, self.key)
             # The line that we followed has ended, with its alarm, or a push for this one may have
             # come before there was a line to take it.
             self._must_ask_again |= is_following or self._stray_looks != session.stray_looks
@@ -172,7 +172,7 @@ class WaitingClaim(HoldingClaim):
             return
         line.remove(self)
         if not line.waiters:
-            del self._session.lines[self.keys[0]]
+            del self._session.lines[self.key]
             return
         if self._must_ask_again or line.is_cut_off:  # the look that we owed falls to the next
             line.set_alarm(0)
@@ -245,7 +245,7 @@ class WaitingClaim(HoldingClaim):
         """Withdraw, and start again under a new token."""
         self._stop_depending()
         if not self._ticket:  # which was spent on this token
-            old = type(self)(self._session, self.name, self.keys, self.terms, self._task_name, 0, 0)
+            old = type(self)(self._session, self.name, self.terms, self._task_name, 0, 0)
             old.token, self.token = self.token, old.token
             self._session.claims[self.token] = self
             self._may_be_stored, self._place = False, 0
@@ -262,7 +262,7 @@ class WaitingClaim(HoldingClaim):
 
     def _gives_up_at(self, now: float) -> float:
         session, limit = self._session, self._wait_until
-        is_dialing = self._is_parked and session.router.is_opening(self.keys[0])
+        is_dialing = self._is_parked and session.router.is_opening(self.key)
         if limit == inf:
             if self.error is None and not is_dialing:
                 return inf
@@ -300,7 +300,7 @@ class WaitingClaim(HoldingClaim):
         if self.error is None and self.busy_reply is None:
             if self._confirmation is not None:
                 self.error = self._confirmation.failure or TimeoutError(NO_ANSWER)
-            elif not self._is_parked or self._session.router.is_opening(self.keys[0]):
+            elif not self._is_parked or self._session.router.is_opening(self.key):
                 self.error = TimeoutError(NO_ANSWER)
             elif self._line is None:
                 self.error = TimeoutError(_OVERLOADED)
