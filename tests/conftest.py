@@ -1,3 +1,4 @@
+import asyncio
 import signal
 import uuid
 from contextlib import ExitStack
@@ -6,6 +7,8 @@ from functools import partial
 import pytest
 
 from asynclock import Lock, Store
+from asynclock._core import background
+from asynclock._redis import standby
 from benchmarks.rig.proxy import Proxy
 from benchmarks.rig.servers import Server
 from tests.support.actors import LONG, cycle
@@ -22,6 +25,23 @@ for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP):
 def pytest_configure(config):
     config.addinivalue_line("markers", "server(*args, config): how the `server` fixture starts")
     config.addinivalue_line("markers", "shares_server: for short tests that do theirs no harm")
+
+
+@pytest.fixture(autouse=True)
+def no_inherited_leases():
+    """The standby would go on working for what earlier tests left held, on servers now gone."""
+    covers = standby.current()._covers
+
+    async def drop():
+        for session, cover in list(covers.items()):
+            if session.loop.is_closed() or session.loop is asyncio.get_running_loop():
+                session.disown()
+                for stand_in in list(cover._stand_ins.values()):
+                    stand_in.set_aside()
+                cover._stand_ins.clear()
+
+    if any(session.claims or session.kept for session in list(covers)):
+        background.current().submit(drop).result()
 
 
 @pytest.fixture

@@ -180,6 +180,8 @@ class _Cover:
             claim.standby_release = True
             stand_in = stand_in or self._stand_in_for(claim)
             stand_in.leave(claim.leased and not claim.detached, timing.RELEASE_WAIT)
+            if self._session.loop.is_closed():
+                stand_in.hurry()  # as the end of a loop does, or retries would crowd out renewals
 
     def on_change(self, claim: Claim, stand_in: Claim) -> None:
         session, loss = self._session, stand_in.loss

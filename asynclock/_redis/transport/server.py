@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import inf
 
-from ..._core import timing
+from ..._core import clock, timing
 from ..._core.terms import Terms
 from .facts import Facts
 from .failures import HeldBack, Refused
@@ -43,7 +43,9 @@ class Gate:
     def obstacle(self, terms: Terms) -> Exception:
         if self.refusal is not None:
             return self.refusal
-        until, reason = max(self._waits(terms))
+        waits = self._waits(terms)
+        until = max(until for until, _ in waits)
+        reason = next(reason for ends, reason in waits if ends > clock.now() or ends == until)
         return HeldBack(reason, until, "" if reason is _PROMOTED else _THROWAWAY)
 
     def _waits(self, terms: Terms) -> tuple[tuple[float, str], ...]:
