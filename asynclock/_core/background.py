@@ -9,7 +9,7 @@ from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
 
-from . import timing
+from . import clock, timing
 from .os_threads import RLock, new_selector, start_thread
 
 T = TypeVar("T")
@@ -113,6 +113,11 @@ class Background:
 
 
 class _Loop(asyncio.SelectorEventLoop):
+    def time(self) -> float:
+        """A program's tests may patch `time.monotonic`. A timer set by one such reading would
+        never fire, and the standby would sleep for the rest of the process."""
+        return clock.now()
+
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
         """Name lookups come here. A thread pool takes no work once the main thread has ended,
         when leases still need renewing and releasing, and it would hold up the exit."""

@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 
 import pytest
+from freezegun import freeze_time
 
 from asynclock import Lock, LockLost, LockTimeout, LossKind, MultiLock, Quorum, Store
 from asynclock.testing import FakeStore
@@ -50,6 +51,14 @@ async def test_a_blocked_loop_keeps_its_lease_and_one_warning_names_the_line(loc
     (warning,) = warned(caplog)
     assert f"blocked at {__file__}:{line}" in warning
     assert not await lock().locked()
+
+
+async def test_the_standby_outlives_a_test_that_freezes_time(lock, rival):
+    async with lock(ttl=TTL) as lease:
+        with freeze_time("2020-01-01"):
+            assert not threading.Event().wait(0.3)  # the standby sets several timers meanwhile
+        assert is_kept_out(rival(wait=2 * TTL))
+        lease.check()
 
 
 async def test_a_blocked_loop_keeps_several_names_on_a_quorum(servers, name):

@@ -8,6 +8,7 @@ import time
 from contextlib import ExitStack
 
 import pytest
+from freezegun import freeze_time
 from redis import Redis
 from redis.asyncio import Redis as AsyncRedis
 
@@ -31,6 +32,13 @@ def test_a_lease_is_renewed_while_its_thread_sleeps(sync_lock, leftovers, name, 
         lease.check()
     assert not leftovers()
     assert not warned(caplog, name)
+
+
+def test_time_that_a_test_has_frozen_stops_neither_a_wait_nor_renewals(sync_lock, elsewhere):
+    with freeze_time("2020-01-01"), sync_lock(ttl=1) as lease:
+        with pytest.raises(LockTimeout):
+            elsewhere(cycle, sync_lock(wait=1.5)).result(10)
+        lease.check()
 
 
 def test_the_background_thread_ends_when_nothing_is_held_and_starts_again(sync_lock):
