@@ -79,7 +79,7 @@ class FakeStore(Store):
 
         A wait that has a limit ends at once. Raises `RuntimeError` if it is held already.
         """
-        key = keys_of(self._fake.prefix, check_name(name))[0]
+        key = keys_of(self._fake.prefix, check_name(name)).lock
         if not self._neighbour.set(key, "a test", nx=True, ex=86400):
             raise RuntimeError(f"lock {name!r} is held already")
         self._fake.busy_names.add(name)
@@ -123,17 +123,23 @@ class _FakeBackend(StoreBackend):
         sessions = list(self.sessions.values())
         return sum(_call_on(session.loop, partial(visit, session)) for session in sessions)
 
-    def session_for(self, name: str) -> Session:
+    def session_for(self, name: str, loop: asyncio.AbstractEventLoop | None = None) -> Session:
         if self.outages:
             raise failure_of(name, Unreachable(_OUTAGE.reason))
-        return super().session_for(name)
+        return super().session_for(name, loop)
 
     async def acquire(
-        self, name: str, terms: Terms, task_name: str, started: float, ticket: bytes = b""
+        self,
+        name: str,
+        terms: Terms,
+        task_name: str,
+        started: float,
+        loop: asyncio.AbstractEventLoop,
+        ticket: bytes = b"",
     ) -> Hold:
         if name in self.busy_names and terms.wait < inf:
             started -= terms.wait
-        return await super().acquire(name, terms, task_name, started, ticket)
+        return await super().acquire(name, terms, task_name, started, loop, ticket)
 
 
 def _call_on(loop: asyncio.AbstractEventLoop, function: Callable[[], int]) -> int:

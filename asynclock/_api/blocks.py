@@ -159,8 +159,10 @@ class Block:
                 # After an outer block's loss, the time for cleanup is running.
                 hurried = guards and task in guards
                 within = timing.HURRIED_RELEASE_WAIT if hurried else timing.RELEASE_WAIT
+                # A statement in a coroutine ends in the task that began it.
+                loop = None if self._watched or task is None else task.get_loop()
                 try:
-                    await state.release(within)
+                    await state.release(within, loop)
                 except asyncio.CancelledError:
                     # An outer loss does not replace the body's own exception either.
                     if not (isinstance(error, Exception) and self._only_guard_cancelled(task)):

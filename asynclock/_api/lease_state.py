@@ -235,10 +235,15 @@ class LeaseState:
                 self._ended = asyncio.Event()
             await self._ended.wait()
 
-    async def release(self, within: float = timing.RELEASE_WAIT) -> None:
-        """Let go, and wait to hear of it. A cancel does not stop the release."""
+    async def release(
+        self, within: float = timing.RELEASE_WAIT, loop: asyncio.AbstractEventLoop | None = None
+    ) -> None:
+        """Let go, and wait to hear of it. A cancel does not stop the release.
+
+        A caller that knows the running `loop` saves a system call before Python 3.12.
+        """
         hold = self.hold
-        if hold.loop is not asyncio.get_running_loop():
+        if hold.loop is not (loop or asyncio.get_running_loop()):
             self.let_go_from_outside()
             until = clock.now() + within
             while not (hold.settled or self.forked()) and clock.now() < until:
@@ -300,7 +305,7 @@ async def obtain(
     trace = None if observer is None else observer.waiting(request.kind, request.name)
     try:
         if ticket is None:
-            hold = await request.take(terms, task_name)
+            hold = await request.take(terms, task_name, asyncio.get_running_loop())
         else:
             hold = await request.backend.resume(request.name, terms, task_name, ticket)
     except BaseException as error:

@@ -21,13 +21,13 @@ _ASKED_AT_ONCE = 100
 class _MultiRequest(Request):
     __slots__ = ()
 
-    async def take(self, terms: Terms, task_name: str) -> Hold:
+    async def take(self, terms: Terms, task_name: str, loop: asyncio.AbstractEventLoop) -> Hold:
         started = clock.now()
         while True:
             group = Group(len(self.names))
             try:
                 for name in self.names:
-                    group.add(await self.backend.acquire(name, terms, task_name, started))
+                    group.add(await self.backend.acquire(name, terms, task_name, started, loop))
                     if group.state is not HELD:
                         break
                 else:

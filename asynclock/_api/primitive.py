@@ -98,7 +98,7 @@ class Primitive:
         request, task = self._request, asyncio.current_task() or current_task()
         if task not in blocks_of and not blocks_in:
             if telemetry.observer is None:  # `obtain`, without the cost of another coroutine
-                hold = await request.take(request.terms, task.get_name())
+                hold = await request.take(request.terms, task.get_name(), task.get_loop())
                 state = LeaseState(request, hold, None)
             else:
                 state = await obtain(request, request.terms, task.get_name())

@@ -39,8 +39,10 @@ class Request:
     reentrant: bool
     cancel_on_loss: bool
 
-    def take(self, terms: Terms, task_name: str) -> Awaitable[Hold]:
-        return self.backend.acquire(self.name, terms, task_name, clock.now())
+    def take(
+        self, terms: Terms, task_name: str, loop: asyncio.AbstractEventLoop
+    ) -> Awaitable[Hold]:
+        return self.backend.acquire(self.name, terms, task_name, clock.now(), loop)
 
     async def is_held(self) -> bool:
         return await self.backend.is_held(self.name)

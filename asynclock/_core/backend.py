@@ -1,6 +1,7 @@
 """What a primitive needs from a Store or a Quorum."""
 
 from abc import ABC, abstractmethod
+from asyncio import AbstractEventLoop
 from collections.abc import AsyncIterator, Hashable
 
 from .hold import Hold
@@ -16,8 +17,13 @@ class Backend(ABC):
     longest_ttl: float  # what an explicit restart_grace covers, and otherwise infinite
 
     @abstractmethod
-    async def acquire(self, name: str, terms: Terms, task_name: str, started: float) -> Hold:
-        """Wait until `started + terms.wait`. Leaves nothing behind if it raises."""
+    async def acquire(
+        self, name: str, terms: Terms, task_name: str, started: float, loop: AbstractEventLoop
+    ) -> Hold:
+        """Wait until `started + terms.wait`. Leaves nothing behind if it raises.
+
+        `loop` is the running one. Before Python 3.12, each asking for it is a system call.
+        """
 
     @abstractmethod
     async def detach(self, hold: Hold, ttl: float) -> str:

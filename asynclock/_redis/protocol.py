@@ -8,6 +8,7 @@ import re
 from base64 import b32encode
 from binascii import crc_hqx
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from hashlib import sha1
 from itertools import count, product
@@ -15,20 +16,28 @@ from math import ceil, inf
 from typing import Any, Final, NamedTuple
 from urllib.parse import quote, unquote
 
+import hiredis
+
 from .._core import clock
 from .._core.snapshot import Holder, Snapshot, Waiter
 from .._core.terms import EXCLUSIVE, PERMIT, Terms
+from .packing import Command, Templates, pack_command, pack_keys
 from .scripts import ACQUIRE, DETACH, EXTEND, INSPECT, RELEASE, REVOKE, SWEEP, Script
-
-Command = tuple[Any, ...]
 
 # Keys
 
 SLOTS = 16384
 
-# The lock, its backup, its slot's last fence, the order of waiters, their claims, their
-# processes' alarms, and their processes' renewals. All hash to the lock key's Cluster slot.
-Keys = tuple[bytes, bytes, bytes, bytes, bytes, bytes, bytes]
+
+@dataclass(slots=True)
+class Keys:
+    """Those of one name. All hash to the lock key's Cluster slot."""
+
+    lock: bytes
+    # The lock, its backup, its slot's last fence, the order of waiters, their claims, their
+    # processes' alarms, and their processes' renewals.
+    all: tuple[bytes, ...]
+    packed: bytes
 
 
 def slot_of(key: bytes) -> int:
@@ -64,10 +73,11 @@ def keys_of(prefix: bytes, text: str) -> Keys:
     name = text.encode(errors="surrogatepass")
     key = prefix + name
     stem = _stem(prefix, slot_of(key))
-    return (
+    keys = (
         key, stem + b"b:" + name, stem + b"fence",
         stem + b"q:" + name, stem + b"w:" + name, stem + b"a:" + name, stem + b"p:" + name,
     )  # fmt: skip
+    return Keys(key, keys, pack_keys(keys))
 
 
 def mark_key(prefix: bytes, slot: int) -> bytes:
@@ -117,7 +127,7 @@ def new_id() -> bytes:
 
 def tokens_of(session_id: bytes) -> Iterator[bytes]:
     """They are in order as text, which decides between waiters with equal places."""
-    return map((session_id + b".%08x").__mod__, count(1))
+    return map((session_id + b".%d").__mod__, count(10**9))
 
 
 def origin_of(host: str, pid: int) -> bytes:
@@ -128,12 +138,9 @@ def milliseconds(seconds: float) -> int:
     return ceil(round(seconds * 1000, 3))
 
 
-class RecordParts(NamedTuple):
-    """What stands before and after the task's name in the terms of a record."""
-
-    head: bytes
-    tail: bytes
-    is_plain: bool  # whether acquire_free.lua and release_free.lua apply
+# What stands before and after the task's name in the terms of a record, and whether
+# acquire_free.lua and release_free.lua apply.
+RecordParts = tuple[bytes, bytes, bool]
 
 
 @lru_cache(256)
@@ -149,7 +156,7 @@ def record_parts(terms: Terms, client: bytes, origin: bytes, backed: bool) -> Re
         label = terms.label.encode(errors="replace")
         tail = b"\0%d %d %d %b" % (terms.limit, terms.permits, backed, label)
     is_plain = terms.mode == EXCLUSIVE and not (backed or any(times[1:]))
-    return RecordParts(b"%b %b %b" % (client, fields.encode(), origin), tail, is_plain)
+    return b"%b %b %b" % (client, fields.encode(), origin), tail, is_plain
 
 
 class _Record(NamedTuple):
@@ -182,7 +189,9 @@ def _read_record(record: bytes) -> _Record:
     )  # fmt: skip
 
 
-# Requests. Each is a whole EVALSHA command, all in bytes.
+# Requests
+
+Request = tuple[Script, bytes]  # the script, and the packed EVALSHA that calls it
 
 TRY: Final = b"try"  # take it if it is free or has been granted, and otherwise leave the queue
 QUEUE: Final = b"queue"  # stand at `place`, or at the back if that is 0, and set the alarm
@@ -190,7 +199,7 @@ FOLLOW: Final = b"follow"  # stand behind `place`, in a line that has its alarm 
 
 _NO_TICKET = b"-"  # no token is this
 
-SCRIPTS: Final = {s.sha: s for s in (ACQUIRE, EXTEND, RELEASE, DETACH, REVOKE, INSPECT, SWEEP)}
+_ACQUIRES, _RELEASES = Templates(ACQUIRE.sha, 7), Templates(RELEASE.sha, 7)
 
 
 def acquire_request(
@@ -203,51 +212,62 @@ def acquire_request(
     place: int,
     line_ttl: float,
     ticket: bytes,
-) -> Command:
+) -> Request:
     """`serial` counts this token's acquire requests from 1. A `line_ttl` renews, for that long,
     every waiter that this process has on the name. A `ticket` asks for that detached hold."""
     head, tail, is_plain = parts
-    terms = head + task_name.encode(errors="replace").replace(b"\0", b"?") + tail
+    terms = head + task_name.replace("\0", "?").encode("utf-8", "replace") + tail
     if is_plain and serial == 1 and not (place or line_ttl or ticket):
-        return (b"EVALSHA", ACQUIRE.sha, b"7", *keys, token, terms, how)
+        template = _ACQUIRES[len(token), len(terms), len(how)]
+        return ACQUIRE, template % (keys.packed, token, terms, how)
     renewal = b"%d" % milliseconds(line_ttl) if line_ttl else b"0"
-    rest: Command = (b"%d" % serial, b"%d" % place, renewal)
+    arguments: tuple[bytes, ...] = (token, terms, how, b"%d" % serial, b"%d" % place, renewal)
     if ticket:
-        rest += (ticket,)
-    return (b"EVALSHA", ACQUIRE.sha, b"7", *keys, token, terms, how, *rest)
+        arguments += (ticket,)
+    return ACQUIRE, _ACQUIRES[tuple(map(len, arguments))] % (keys.packed, *arguments)
 
 
 def extend_request(
     keys: Keys, token: bytes, fence: int, backed: bool, adopt: int, restart_holds: bool
-) -> Command:
-    used = keys[: 3 if adopt else 2 if backed else 1]
-    agreed = (b"%d" % adopt,) if adopt else (b"",) if restart_holds else ()
-    return (b"EVALSHA", EXTEND.sha, b"%d" % len(used), *used, token, b"%d" % fence, *agreed)
+) -> Request:
+    used = keys.all[: 3 if adopt else 2 if backed else 1]
+    agreed = (adopt,) if adopt else (b"",) if restart_holds else ()
+    return _request(EXTEND, used, token, fence, *agreed)
 
 
-def release_request(keys: Keys, token: bytes, fence: int, is_alone: bool, ticket: bytes) -> Command:
+def release_request(keys: Keys, token: bytes, fence: int, is_alone: bool, ticket: bytes) -> Request:
     """`is_alone` is for a plain mutex that is unlikely to have waiters."""
+    number = b"%d" % fence
     if is_alone:
-        return (b"EVALSHA", RELEASE.sha, b"7", *keys, token, b"%d" % fence)
-    return (b"EVALSHA", RELEASE.sha, b"7", *keys, token, b"%d" % fence, ticket or _NO_TICKET)
+        return RELEASE, _RELEASES[len(token), len(number)] % (keys.packed, token, number)
+    ticket = ticket or _NO_TICKET
+    template = _RELEASES[len(token), len(number), len(ticket)]
+    return RELEASE, template % (keys.packed, token, number, ticket)
 
 
-def detach_request(keys: Keys, token: bytes, fence: int, ticket: bytes, ttl: float) -> Command:
-    return _request(DETACH, keys, token, fence, ticket, milliseconds(ttl))
+def detach_request(keys: Keys, token: bytes, fence: int, ticket: bytes, ttl: float) -> Request:
+    return _request(DETACH, keys.all, token, fence, ticket, milliseconds(ttl))
 
 
-def sweep_request(keys: Keys) -> Command:
-    return _request(SWEEP, keys)
+def sweep_request(keys: Keys) -> Request:
+    return _request(SWEEP, keys.all)
 
 
-def _request(script: Script, keys: Keys, *arguments: bytes | int) -> Command:
-    texts = (b"%d" % each if isinstance(each, int) else each for each in arguments)
-    return (b"EVALSHA", script.sha, b"7", *keys, *texts)
+def _request(script: Script, keys: tuple[bytes, ...], *arguments: bytes | int) -> Request:
+    return script, pack_command((b"EVALSHA", script.sha, len(keys), *keys, *arguments))
 
 
-def with_source(request: Command) -> Command:
+def arguments_of(request: Request) -> list[bytes]:
+    """The number of keys, the keys, and the rest."""
+    reader = hiredis.Reader()
+    reader.feed(request[1])
+    command: list[bytes] = reader.gets()
+    return command[2:]
+
+
+def with_source(request: Request) -> Command:
     """The same request, for a server that lacks its script."""
-    return (b"EVAL", SCRIPTS[request[1]].source, *request[2:])
+    return (b"EVAL", request[0].source, *arguments_of(request))
 
 
 # Replies. An acquire that is granted for its whole ttl returns just the fence, and an extension
@@ -320,8 +340,8 @@ class Inspection:
     def has_holder(self) -> bool:
         return bool(self._holders) or self._foreign_ttl is not None
 
-    def request(self) -> Command:
-        return _request(INSPECT, self.keys, self._cursor, self._after)
+    def request(self) -> Request:
+        return _request(INSPECT, self.keys.all, self._cursor, self._after)
 
     def read_page(self, reply: list[Any]) -> None:
         now, self._foreign_ttl, holders, waiters, self._cursor, self._after, self.size = reply
@@ -360,8 +380,8 @@ class Revocation:
         self._cursor = b"0"
         self._lowest, self._highest = (0, 2**53) if fence is None else (fence, fence)
 
-    def request(self) -> Command:
-        return _request(REVOKE, self._keys, self._cursor, self._lowest, self._highest)
+    def request(self) -> Request:
+        return _request(REVOKE, self._keys.all, self._cursor, self._lowest, self._highest)
 
     def read_page(self, reply: list[Any]) -> None:
         revoked, self._cursor, self._highest = reply

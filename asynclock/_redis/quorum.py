@@ -1,6 +1,7 @@
 """The back end of a Quorum: Redlock over independent servers."""
 
 import asyncio
+from asyncio import AbstractEventLoop
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import suppress
@@ -47,7 +48,9 @@ class QuorumBackend(Backend):
         for store in self._stores:
             store.reopen()
 
-    async def acquire(self, name: str, terms: Terms, task_name: str, started: float) -> Hold:
+    async def acquire(
+        self, name: str, terms: Terms, task_name: str, started: float, loop: AbstractEventLoop
+    ) -> Hold:
         def make(server: int, answer_by: float) -> Claim:
             return self._stores[server].claim(name, terms, task_name, 0, answer_by)
 

@@ -26,7 +26,7 @@ async def inspect(session: Session, name: str, inspection: protocol.Inspection) 
 
 
 async def read_page(session: Session, name: str, inspection: protocol.Inspection) -> None:
-    reply = await session.call(inspection.keys[0], inspection.request(), may_repeat=True)
+    reply = await session.call(inspection.keys.lock, inspection.request(), may_repeat=True)
     if isinstance(reply, Exception):
         raise failure_of(name, reply)
     inspection.read_page(reply)
@@ -39,7 +39,7 @@ async def snapshots(session: Session, prefix: bytes, names: list[str]) -> AsyncI
             name: protocol.Inspection(protocol.keys_of(prefix, name), with_waiters=True)
             for name in names[start : start + _BATCH]
         }
-        replies = [session.attempt(each.keys[0], each.request()) for each in batch.values()]
+        replies = [session.attempt(each.keys.lock, each.request()) for each in batch.values()]
         try:
             await asyncio.wait(replies, timeout=timing.CALL_TIMEOUT)
         finally:

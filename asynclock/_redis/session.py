@@ -183,7 +183,7 @@ class Session:
 
     # Requests that belong to no claim
 
-    async def call(self, key: bytes, request: protocol.Command, may_repeat: bool) -> Any:
+    async def call(self, key: bytes, request: protocol.Request, may_repeat: bool) -> Any:
         """The reply, or the exception that stands in its place."""
         error: Exception = TimeoutError(NO_ANSWER)
         allowed = timing.CALL_TIMEOUT
@@ -211,7 +211,7 @@ class Session:
         return error
 
     def attempt(
-        self, key: bytes, request: protocol.Command, redirected: Address | None = None
+        self, key: bytes, request: protocol.Request, redirected: Address | None = None
     ) -> asyncio.Future[Any]:
         """Sends it once if there is a connection. The result may be an exception."""
         call = _Call(self.loop.create_future())

@@ -1,9 +1,8 @@
 """The back end of a Store: one Redis deployment, and a session for each event loop."""
 
-import asyncio
 import os
 import sys
-from asyncio import get_running_loop
+from asyncio import AbstractEventLoop, get_running_loop
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from math import inf
@@ -40,7 +39,7 @@ class StoreBackend(Backend):
         self.prefix = settings.prefix
         self.identity = (deployment.server, deployment.database, settings.prefix)
         self.longest_ttl = settings.restart_grace or inf
-        self.sessions: dict[asyncio.AbstractEventLoop, Session] = {}
+        self.sessions: dict[AbstractEventLoop, Session] = {}
         self._knowledge = Knowledge(deployment, settings)
         self.connect_timeout = self._knowledge.connect_timeout
         self._make_router = routers_for(deployment, self._knowledge)
@@ -60,8 +59,8 @@ class StoreBackend(Backend):
             session = self.sessions[loop] = Session(self)
         return session
 
-    def session_for(self, name: str) -> Session:
-        session = self.sessions.get(get_running_loop()) or self.session()
+    def session_for(self, name: str, loop: AbstractEventLoop | None = None) -> Session:
+        session = self.sessions.get(loop or get_running_loop()) or self.session()
         if session.closed:
             raise failure_of(name, Refused(CLOSED.reason))
         return session
@@ -94,11 +93,17 @@ class StoreBackend(Backend):
         return Claim(self.session_for(name), name, terms, task_name, wait_until, answer_by)
 
     async def acquire(
-        self, name: str, terms: Terms, task_name: str, started: float, ticket: bytes = b""
+        self,
+        name: str,
+        terms: Terms,
+        task_name: str,
+        started: float,
+        loop: AbstractEventLoop,
+        ticket: bytes = b"",
     ) -> Hold:
         is_overdue = False
         while True:
-            now, session = clock.now(), self.session_for(name)
+            now, session = clock.now(), self.session_for(name, loop)
             answer_by = timing.first_answer_by(started, now)
             claim = Claim(session, name, terms, task_name, started + terms.wait, answer_by, ticket)
             try:
@@ -138,15 +143,15 @@ class StoreBackend(Backend):
         raise LockLost(hold.name, reason, kind)
 
     async def resume(self, name: str, terms: Terms, task_name: str, ticket: str) -> Hold:
-        secret = protocol.read_ticket(name, protocol.keys_of(self.prefix, name)[0], ticket)
-        return await self.acquire(name, terms, task_name, clock.now(), secret)
+        secret = protocol.read_ticket(name, protocol.keys_of(self.prefix, name).lock, ticket)
+        return await self.acquire(name, terms, task_name, clock.now(), get_running_loop(), secret)
 
     async def revoke(self, name: str, fence: int | None) -> bool:
         keys = protocol.keys_of(self.prefix, name)
         revocation = protocol.Revocation(keys, fence)
         while not revocation.is_complete:
             reply = await self.session_for(name).call(
-                keys[0], revocation.request(), fence is not None
+                keys.lock, revocation.request(), fence is not None
             )
             if isinstance(reply, Exception):
                 raise failure_of(name, reply)
@@ -248,8 +253,9 @@ PROBE = "readiness probe"
 
 
 async def probe(backend: Backend, name: str, terms: Terms) -> None:
+    own_name = f"{name} {protocol.new_id().decode()}"
     try:
-        hold = await backend.acquire(f"{name} {protocol.new_id().decode()}", terms, "", clock.now())
+        hold = await backend.acquire(own_name, terms, "", clock.now(), get_running_loop())
     except LockUnavailable as error:
         raise LockUnavailable(PROBE, error.reason) from error.__cause__
     hold.leave(used=False, within=timing.RELEASE_WAIT)

@@ -41,7 +41,7 @@ class Sweeper:
                 keys = protocol.keys_of(self._prefix, name)
                 reply = protocol.AGAIN
                 while reply == protocol.AGAIN and link.ready:
-                    reply = await session.call(keys[0], protocol.sweep_request(keys), True)
+                    reply = await session.call(keys.lock, protocol.sweep_request(keys), True)
 
     async def _find(self, link: Link, key: bytes) -> list[str]:
         # A random start lets short-lived processes cover a large database between them.

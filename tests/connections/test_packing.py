@@ -4,30 +4,41 @@ import random
 
 from hiredis import pack_command
 
-from asynclock._core.terms import EXCLUSIVE, terms_of
 from asynclock._redis import protocol
-from asynclock._redis.transport.packing import pack_request
+from asynclock._redis.packing import Templates, pack_keys
+from asynclock._redis.scripts import ACQUIRE, RELEASE
 
 
-def test_every_kind_of_request_is_packed_as_hiredis_packs_it():
-    choices = random.Random(1)
+def test_a_filled_template_is_what_hiredis_packs():
+    choices, templates = random.Random(1), Templates(b"sha", 2)
 
-    def text(most):
-        return "".join(choices.choices("%b\r\n$é\udcff ", k=choices.randrange(1, most)))
+    def text():
+        return bytes(choices.choices(b"%b\r\n$*\xff\0 ", k=choices.randrange(1, 40)))
 
-    for _ in range(3000):
-        keys = protocol.keys_of(b"%" * choices.randrange(3), text(4))
-        terms = terms_of(EXCLUSIVE, 0, 1, "", choices.choice([None, "%s"]), 10, None, None, 0, 0)
-        parts = protocol.record_parts(terms, b"n", b"host 1 ", choices.random() < 0.2)
-        token, fence = b"n." + b"0" * choices.randrange(2), 10 ** choices.randrange(3)
-        how, flag = choices.choice([protocol.TRY, protocol.QUEUE]), choices.random() < 0.5
-        for request in (
-            protocol.acquire_request(keys, token, parts, text(3), how, 1 + flag, 0, 0, b""),
-            protocol.release_request(keys, token, fence, flag, b""),
-            protocol.extend_request(keys, token, fence, flag, fence * flag, True),
-            protocol.detach_request(keys, token, fence, b"ticket", fence),
-            protocol.sweep_request(keys),
-            protocol.Inspection(keys, with_waiters=flag).request(),
-            protocol.Revocation(keys, fence if flag else None).request(),
-        ):
-            assert pack_request(request) == pack_command(request)
+    for _ in range(9000):  # more shapes than it keeps
+        keys, arguments = (text(), text()), [text() for _ in range(choices.randrange(5))]
+        packed = templates[tuple(map(len, arguments))] % (pack_keys(keys), *arguments)
+        assert packed == pack_command((b"EVALSHA", b"sha", 2, *keys, *arguments))
+    assert len(templates) < 1000
+
+
+def test_every_form_of_acquire_and_release_carries_its_arguments():
+    keys, token = protocol.keys_of(b"%", "%b\r\né\udcff"), b"n.1"
+
+    def acquire(serial=1, ticket=b""):
+        parts, task = (b"head ", b"", True), "%s\0\udcff"
+        return protocol.acquire_request(keys, token, parts, task, b"try", serial, 0, 0, ticket)
+
+    first = (token, b"head %s??", b"try")
+    for request, script, arguments in (
+        (acquire(), ACQUIRE, first),
+        (acquire(serial=12), ACQUIRE, (*first, 12, 0, 0)),
+        (acquire(ticket=b"nt"), ACQUIRE, (*first, 1, 0, 0, b"nt")),
+        (protocol.release_request(keys, token, 34, True, b""), RELEASE, (token, 34)),
+        (protocol.release_request(keys, token, 0, False, b""), RELEASE, (token, 0, b"-")),
+        (protocol.release_request(keys, token, 5, False, b"nt"), RELEASE, (token, 5, b"nt")),
+    ):
+        rest = (7, *keys.all, *arguments)
+        assert request == (script, pack_command((b"EVALSHA", script.sha, *rest)))
+        with_source = pack_command((b"EVAL", script.source, *rest))
+        assert pack_command(protocol.with_source(request)) == with_source

@@ -76,8 +76,8 @@ class Bench:
         return [request.script for request in self.sent]
 
     def post(self, request, callback, *_):
-        arguments = request[3 + int(request[2]) :]
-        script = protocol.SCRIPTS[request[1]]
+        key_count, *rest = protocol.arguments_of(request)
+        script, arguments = request[0], tuple(rest[int(key_count) :])
         self.sent.append(SimpleNamespace(script=script, arguments=arguments, callback=callback))
 
     def schedule(self, item, when):

@@ -5,9 +5,14 @@ import socket
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from asynclock._redis import protocol
+from asynclock._redis import scripts
 
 _LINE = re.compile(rb'\+\S+ \[\d+ (\S+)\] "(\w+)"(?: "(\w{40})")?')
+_ON_A_NAME = {
+    script.sha: script
+    for script in (*scripts.PRELOADED, *scripts.ON_DEMAND)
+    if script is not scripts.MARK
+}
 MOST_COMMANDS = 700  # in one script, whatever the size of the queue or the number of holders
 
 
@@ -50,7 +55,7 @@ def recorded(server):
                 if run is not None:
                     run.commands.append(line)
                 continue
-            script = protocol.SCRIPTS.get(sha)
+            script = _ON_A_NAME.get(sha)
             if command == b"EVAL":
                 script = _script_in(line)
             run = script and Run(script, line)
@@ -61,4 +66,4 @@ def recorded(server):
 def _script_in(line):
     """The script that an EVAL sends in full."""
     text = line.decode("unicode_escape").encode("latin-1")
-    return next((each for each in protocol.SCRIPTS.values() if each.source in text), None)
+    return next((each for each in _ON_A_NAME.values() if each.source in text), None)

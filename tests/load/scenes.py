@@ -93,7 +93,7 @@ def waiters_are_read_renewed_and_swept(redis, size, **terms):
     redis.set_clock(START + TTL + 1)
     while redis.send(protocol.sweep_request(KEYS)) == protocol.AGAIN:
         pass
-    assert list(redis.expiries()) == [KEYS[2]]
+    assert list(redis.expiries()) == [KEYS.all[2]]
 
 
 def processes_are_told_of_a_shorter_hold(redis, size, **terms):

@@ -16,7 +16,7 @@ FIRST_FENCE = START * 1000
 
 
 def without_short_cut(request):
-    source = protocol.SCRIPTS[request[1]].source
+    source = request[0].source
     return source[source.index(scripts._joined("record").source) :]
 
 
@@ -152,7 +152,7 @@ HAND_OFFS = {
 def test_the_short_cut_for_a_hand_off_does_what_the_general_script_does(server, fence):
     request = release_request("na.1", fence)
     general = without_short_cut(request)
-    short_cuts = protocol.SCRIPTS[request[1]].source.removesuffix(general) + b"return 'general'"
+    short_cuts = request[0].source.removesuffix(general) + b"return 'general'"
     with Scripted(server) as redis:
         for state, (prepare, is_cut_short) in HAND_OFFS.items():
             outcomes = []

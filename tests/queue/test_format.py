@@ -190,7 +190,7 @@ async def test_permits_and_a_label_are_written_in_a_tail_and_the_header(server, 
             holders = server.admin.hgetall(LOCK)
     assert re.fullmatch(r"foreign 9999999999999 permits 5 \d{13} 2", holders.pop("asynclock1"))
     light, heavy = (holders[token] for token in sorted(holders))
-    start = r"asynclock1 ((n[a-z2-7]{16})\.[0-9a-f]{8}) held \d{16} \d{13} \d{13} 1 \2 "
+    start = r"asynclock1 ((n[a-z2-7]{16})\.\d{10}) held \d{16} \d{13} \d{13} 1 \2 "
     assert re.fullmatch(start + r"5 10000 0 0 0 = \S+ \d+ .+\x005 1 0 one", light)
     assert re.fullmatch(start + r"\1\tforeign 10000 0 0 0 = \S+ \d+ .+\x005 3 0 three", heavy)
 

@@ -46,7 +46,7 @@ def test_any_text_comes_back_from_a_holder_and_a_waiter_and_changes_no_term(serv
             assert (claim.host, claim.pid, claim.task) == ("host", 1, task.replace("\0", "?"))
             assert (claim.mode, claim.permits) == ("permit" if type(mode) is int else mode, permits)
         assert (snapshot.limit, holder.time_left) == (mode if type(mode) is int else None, 10)
-        assert (KEYS[1] in redis.expiries()) == backed
+        assert (KEYS.all[1] in redis.expiries()) == backed
         rival = permits if type(mode) is int else "exclusive"
         busy = redis.send(acquire_request("na.4", rival, how=protocol.TRY))
         assert protocol.read_busy(busy) == (holder,)
@@ -67,7 +67,7 @@ def test_text_that_is_not_unicode_is_shown_with_replacements(server):
 @given(st.sampled_from(["asynclock:", "", "{locks}:", "a*[b]:"]), names)
 def test_the_keys_of_a_name_share_a_slot_and_lead_back_to_it(prefix, name):
     prefix = protocol.check_prefix(prefix)
-    keys = protocol.keys_of(prefix, name)
+    keys = protocol.keys_of(prefix, name).all
     assert len(set(keys)) == len(keys)
     assert {key_slot(key) for key in keys} == {protocol.slot_of(keys[0])}
     assert [protocol.name_of(prefix, key) for key in keys] == [name, name, None, *[name] * 4]
@@ -77,7 +77,7 @@ def test_the_keys_of_a_name_share_a_slot_and_lead_back_to_it(prefix, name):
 @repeatable
 @given(names)
 def test_a_ticket_is_read_back_for_its_own_name_only(name):
-    key, ticket = protocol.keys_of(b"asynclock:", name)[0], protocol.new_id()
+    key, ticket = protocol.keys_of(b"asynclock:", name).lock, protocol.new_id()
     text = protocol.ticket_text(key, ticket)
     assert text.isascii() and text.replace("-", "").isalnum()
     assert protocol.read_ticket(name, key, f" {text}\n") == ticket

@@ -9,7 +9,7 @@ from asynclock._redis import protocol
 
 PREFIX, NAME = b"asynclock:", "name"
 KEYS = protocol.keys_of(PREFIX, NAME)
-LOCK, BACKUP, FENCE, QUEUE, WAITERS, ALARMS, RENEWALS = KEYS
+LOCK, BACKUP, FENCE, QUEUE, WAITERS, ALARMS, RENEWALS = KEYS.all
 START = 4_000_000_000_000  # so far ahead that the server expires nothing by its own clock
 
 _EXPIRY = b"""
@@ -135,12 +135,12 @@ class Scripted:
 
     def set_clock(self, now):
         self.now = now
-        self.admin.eval(_EXPIRY + _SET_CLOCK, len(KEYS), *KEYS, now)
+        self.admin.eval(_EXPIRY + _SET_CLOCK, len(KEYS.all), *KEYS.all, now)
 
     def expiries(self):
         """When each key that exists expires, or -1 if it has no TTL."""
-        ends = self.admin.eval(_EXPIRY + _EXPIRIES, len(KEYS), *KEYS)
-        return {key: end for key, end in zip(KEYS, ends, strict=True) if end != -2}
+        ends = self.admin.eval(_EXPIRY + _EXPIRIES, len(KEYS.all), *KEYS.all)
+        return {key: end for key, end in zip(KEYS.all, ends, strict=True) if end != -2}
 
     def evict(self):
         """Do the worst that a `volatile-*` policy may. Returns the keys that went."""
@@ -165,8 +165,9 @@ class Scripted:
 
     def send_all(self, requests, source=None):
         pipeline = self.admin.pipeline(transaction=False)
-        for _, sha, *arguments in requests:
-            pipeline.evalsha(self._load(source or protocol.SCRIPTS[sha].source), *arguments)
+        for request in requests:
+            sha = self._load(source or request[0].source)
+            pipeline.evalsha(sha, *protocol.arguments_of(request))
         replies = []
         for work, reply in pipeline.execute():
             if isinstance(reply, Exception):

@@ -44,7 +44,7 @@ class BaseClaim(Member):
     __slots__ = (
         "_adopting", "_answer_by", "_backed", "_began", "_confirmation", "_deadline",
         "_detach_for", "_failures", "_forget_at", "_is_busy", "_is_capped", "_is_last_ask",
-        "_is_parked", "_is_plain", "_is_resent", "_is_set_aside", "_is_used", "_line",
+        "_is_parked", "_is_plain", "_is_resent", "_is_set_aside", "_is_used", "_keys", "_line",
         "_may_be_stored", "_must_ask_again", "_offered_fence", "_offered_life", "_outage_since",
         "_place", "_queued_at", "_redirected", "_renewed_until", "_renews_line", "_send_at",
         "_sent_at", "_serial", "_session", "_settle_at", "_standing_in_for", "_stood_still",
@@ -54,6 +54,7 @@ class BaseClaim(Member):
     )  # fmt: skip
 
     # Its requests
+    _keys: protocol.Keys | None  # dropped once it lasts, since they are as big as all the rest
     _sent_at: float
     _send_at: float  # the next renewal or retry
     _is_busy: bool  # a request is parked or out, or its offer is being judged
@@ -123,7 +124,8 @@ class BaseClaim(Member):
         self._session = session
         self.loop = session.loop
         self.name = name
-        self.key = protocol.keys_of(session.prefix, name)[0]  # the others are too big to keep
+        self._keys = keys = protocol.keys_of(session.prefix, name)
+        self.key = keys.lock
         self.terms = terms
         self._task_name = task_name
         self._ticket = ticket
@@ -165,7 +167,7 @@ class BaseClaim(Member):
 
     # Requests
 
-    def _keys(self) -> protocol.Keys:
+    def _find_keys(self) -> protocol.Keys:
         return protocol.keys_of(self._session.prefix, self.name)
 
     def _send(self, now: float, urgency: Urgency = NOW) -> None:
@@ -246,6 +248,7 @@ class BaseClaim(Member):
 
     def plan(self, now: float) -> None:
         """Have the watchdog tick it when it next has something to do."""
+        self._keys = None
         if self._session.claims.get(self.token) is not self:
             return
         when = self._next_tick_of_wait(now) if self.state is WAITING else self._state_ends_at()

@@ -63,7 +63,7 @@ class LeavingClaim(BaseClaim):
         self.plan(now)
 
     def _send_release(self, link: Link, now: float) -> None:
-        keys, token, ticket = self._keys(), self.token, self._ticket
+        keys, token, ticket = self._keys or self._find_keys(), self.token, self._ticket
         self.link, patience = link, self.terms.patience
         if self._detach_for:
             request = protocol.detach_request(keys, token, self.fence, ticket, self._detach_for)
@@ -74,7 +74,7 @@ class LeavingClaim(BaseClaim):
         link.post(request, self._on_release, patience, self._redirected)
 
     def _on_release(self, reply: Any) -> None:
-        if has_handed_over := type(reply) is list:
+        if type(reply) is list:
             assert self.link is not None
             reply, *pushes = reply
             for push in pushes:
@@ -93,10 +93,7 @@ class LeavingClaim(BaseClaim):
             if self._is_used and self.loss is None and not (reply == protocol.GONE and may_be_gone):
                 self.loss, self.error = REVOKED if reply == protocol.REVOKED else GONE, None
         self._may_be_stored = False
-        if has_handed_over:  # the whole queue waits on the new holder, so its task goes first
-            self.loop.call_soon(self._forget)
-        else:
-            self._forget()
+        self._forget()
 
     def _on_overdue(self) -> None:
         if self.state is LOST or self.settled:

@@ -53,9 +53,9 @@ class WaitingClaim(HoldingClaim):
             elif how is protocol.QUEUE and terms.ttl >= line.ttl and not self._ticket:
                 how, place = protocol.FOLLOW, line.last_place
         parts = protocol.record_parts(terms, link.client, session.origin, self._backed)
-        self._is_plain = parts[2]
+        keys, self._is_plain = self._keys or self._find_keys(), parts[2]
         request = protocol.acquire_request(
-            self._keys(), self.token, parts, self._task_name, how, self._serial, place, line_ttl,
+            keys, self.token, parts, self._task_name, how, self._serial, place, line_ttl,
             self._ticket,
         )  # fmt: skip
         self.link, self._sent_at = link, now

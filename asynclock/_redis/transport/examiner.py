@@ -8,7 +8,8 @@ from math import inf
 from typing import Any, NamedTuple
 
 from ..._core import clock, timing
-from ..protocol import Command, new_id
+from ..packing import Command
+from ..protocol import new_id
 from ..scripts import MARK, PRELOADED, Script
 from .facts import MOST_REPLICAS, Facts, numbered
 from .failures import Broken, Deposed, Refused, describe, has_code, is_migrating, is_withheld
@@ -62,7 +63,7 @@ class Examiner:
         self._roll: tuple[str, ...] = ()
         self._roll_called_at = -inf
         self._wait_refusal: Refused | None = None
-        self.unloaded: set[bytes] = set()  # the hashes of scripts to send in full
+        self.unloaded: set[Script] = set()  # to be sent in full
 
     async def greet(self) -> Findings:
         asked_at = clock.now()
@@ -245,7 +246,7 @@ class Examiner:
             commands.append((b"EVALSHA", MARK.sha, *arguments))
         replies = await self._wire.ask(*commands, patience=patience) if commands else []
         self.unloaded |= {
-            script.sha
+            script
             for script, reply in zip(missing, replies, strict=False)
             if isinstance(reply, ReplyError)
         }

@@ -12,7 +12,7 @@ from typing import Any, Final, Protocol
 from ..._core import clock, timing
 from ..._core.tasks import Tasks
 from ..._core.terms import Terms
-from ..protocol import UNSUBSCRIBED, Command, channel_of, with_source
+from ..protocol import UNSUBSCRIBED, Request, channel_of, with_source
 from ..scripts import ON_DEMAND, PRELOADED
 from .confirmation import Confirmation
 from .examiner import Findings
@@ -27,7 +27,6 @@ from .failures import (
     redirect_of,
 )
 from .opening import Opened, open_connections
-from .packing import pack_request
 from .primaries import Primary
 from .replication import Replication
 from .server import Gate
@@ -98,7 +97,7 @@ class Link:
         self._jobs: dict[asyncio.Task[Any], None] = {}
         self._urgent: list[Sender] = []  # parked until it opens
         self._backlog: deque[Sender] = deque()  # parked until there is room
-        self._unloaded = {script.sha for script in ON_DEMAND}
+        self._unloaded = set(ON_DEMAND)
         self._reloading = False
         self._round_trip = inf  # or more: the time of its quickest look
         self._used_at = self._looked_at = clock.now()
@@ -151,21 +150,22 @@ class Link:
         return None
 
     def post(
-        self, request: Command, callback: Callback, patience: float, redirected: Address | None
+        self, request: Request, callback: Callback, patience: float, redirected: Address | None
     ) -> None:
         if redirected is not None:
             self.wire.send((b"ASKING",), _ignore, patience)
-        if request[1] in self._unloaded:
-            self._unloaded.remove(request[1])
+        script, packed = request
+        if script in self._unloaded:
+            self._unloaded.remove(script)
             return self.wire.send(with_source(request), callback, patience)
-        self.wire.send_packed(pack_request(request), callback, patience)
+        self.wire.send_packed(packed, callback, patience)
 
     def _on_error(self, error: ReplyError) -> Exception:
         if has_code(error, "NOSCRIPT"):
             if not self._reloading:
                 # Requests already on their way fail too, and must not each cause an EVAL.
                 self._reloading = True
-                self._unloaded = {script.sha for script in (*PRELOADED, *ON_DEMAND)}
+                self._unloaded = {*PRELOADED, *ON_DEMAND}
                 self.wire.send((b"TIME",), self._on_reloaded, self.wire.patience)
             return error
         if redirect := redirect_of(error, "MOVED"):

@@ -7,9 +7,7 @@ from contextvars import Context
 from math import inf
 from typing import Any, Self
 
-from hiredis import pack_command
-
-from ..protocol import Command
+from ..packing import Command, pack_command
 from .failures import Broken, connection_lost
 from .stream import Dialer, ReplyError, Stream
 from .wakeups import Wakeups
