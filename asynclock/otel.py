@@ -108,23 +108,28 @@ class _Observer:
     def waiting(self, kind: str, name: str) -> "_Acquisition":
         key = (kind, None if self._group is None else self._group(name))
         series = self.series.get(key) or self.series.setdefault(key, _Series(*key))
-        timed = self._sample == 1 or _random.random() < self._sample
-        return _Acquisition(self, series, name, timed)
+        is_timed = self._sample == 1 or _random.random() < self._sample
+        return _Acquisition(self, series, name, is_timed)
 
     def renewed(self, seconds: float) -> None:
         self._renewals.record(seconds)
 
 
 class _Acquisition:
-    """A wait span and then a hold span, both children of the span that asked for the lock."""
+    """A wait span and then a hold span, both children of the span that asked for the lock.
 
-    __slots__ = ("_observer", "_span", "name", "series", "since")
+    In a trace that this process has dropped it starts neither, since the SDK would drop them too.
+    """
 
-    def __init__(self, observer: _Observer, series: _Series, name: str, timed: bool) -> None:
+    __slots__ = ("_is_timed", "_observer", "_span", "name", "series", "since")
+
+    def __init__(self, observer: _Observer, series: _Series, name: str, is_timed: bool) -> None:
         self._observer = observer
         self.series = series
         self.name = name
-        self._span = self._start("asynclock.wait") if timed else None
+        self._is_timed = is_timed
+        has_spans = is_timed and not _is_dropped(trace.get_current_span())
+        self._span = self._start("asynclock.wait") if has_spans else None
         self.since = clock.now()
         _waiting[self] = None
 
@@ -138,13 +143,13 @@ class _Acquisition:
             outcome = "unavailable"
         elif isinstance(error, asyncio.CancelledError):
             outcome = "cancelled"
-        if self._span is not None:
-            problem = None if outcome == "cancelled" else str(error)
-            self._end(self._span, self._observer.waits, outcome, problem)
+        if self._is_timed:
+            self._end(self._observer.waits, outcome, None if outcome == "cancelled" else str(error))
 
     def granted(self, fence: int) -> None:
+        if self._is_timed:
+            self._end(self._observer.waits, "acquired", None)
         if self._span is not None:
-            self._end(self._span, self._observer.waits, "acquired", None)
             self._span = self._start("asynclock.hold")
             self._span.set_attribute("asynclock.fence", fence)
         self.since = clock.now()
@@ -165,9 +170,9 @@ class _Acquisition:
         _held.pop(self, None)
         if loss is not None:
             self._observer.losses.add(1, self.series.attributes)
-        if self._span is not None:
+        if self._is_timed:
             outcome, problem = ("released", None) if loss is None else ("lost", loss.reason)
-            self._end(self._span, self._observer.holds, outcome, problem)
+            self._end(self._observer.holds, outcome, problem)
 
     def _start(self, span: str) -> trace.Span:
         attributes = {**self.series.attributes, "asynclock.name": self.name}
@@ -177,18 +182,23 @@ class _Acquisition:
             telemetry.log.warning("the span %s could not be started", span, exc_info=True)
             return trace.NonRecordingSpan(trace.get_current_span().get_span_context())
 
-    def _end(
-        self, span: trace.Span, durations: metrics.Histogram, outcome: str, problem: str | None
-    ) -> None:
+    def _end(self, durations: metrics.Histogram, outcome: str, problem: str | None) -> None:
         try:
             durations.record(clock.now() - self.since, self.series.with_outcome[outcome])
-            if span.is_recording():
+            if (span := self._span) is not None and span.is_recording():
                 span.set_attribute("asynclock.outcome", outcome)
                 if problem is not None:
                     span.set_status(trace.StatusCode.ERROR, problem)
-            span.end()
+                span.end()
         except Exception:  # our caller is in the middle of a grant or a release
             telemetry.log.warning("a lock's span could not be ended", exc_info=True)
+
+
+def _is_dropped(span: trace.Span) -> bool:
+    """A remote span says only what its own process decided."""
+    origin = span.get_span_context()
+    is_local = origin.is_valid and not origin.is_remote
+    return is_local and not (origin.trace_flags.sampled or span.is_recording())
 
 
 # The gauges' state belongs to the module, because a meter keeps the first callbacks it is given

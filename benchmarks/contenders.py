@@ -85,6 +85,15 @@ metered_lock = functools.partial(traced_lock, spans=False)
 sampled_lock = functools.partial(traced_lock, sample=0.01)
 
 
+def metered_lock_in_request(setup):
+    """Inside a span that was not sampled, so that only the durations are left to record."""
+    from opentelemetry import context, trace
+
+    take = metered_lock(setup)
+    context.attach(trace.set_span_in_context(trace.get_tracer("app").start_span("request")))
+    return take
+
+
 def sync_lock(setup):
     client = redis.Redis.from_url(setup.address)
     return lambda name: sync.Lock(client, name, ttl=setup.ttl)

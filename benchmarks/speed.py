@@ -131,9 +131,10 @@ def rwlock(session):
 
 
 def telemetry(session):
-    off, unsampled, few, everything = session.measure(
+    off, unsampled, in_request, few, everything = session.measure(
         off=(contenders.lock, DISTINCT),
         unsampled=(contenders.metered_lock, DISTINCT),
+        in_request=(contenders.metered_lock_in_request, DISTINCT),
         few=(contenders.sampled_lock, DISTINCT),
         everything=(contenders.traced_lock, DISTINCT),
     )
@@ -144,6 +145,7 @@ def telemetry(session):
     share = idle["hooks"] * idle["seconds"] / cycle
     return "OpenTelemetry, 200 names", [
         faster("off", unsampled, off, 0.7, 0.85, what="metrics on, spans unsampled,"),
+        faster("off", in_request, off, what="the same inside an unsampled span,"),
         faster("off", few, off, what="`sample=0.01`"),
         faster("off", everything, off, what="every span and metric"),
         line("off: share of a cycle, computed", cost, share, percent, "<", 0.02),

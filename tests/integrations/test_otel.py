@@ -6,7 +6,7 @@ import pytest
 from opentelemetry import trace
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import TracerProvider, sampling
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import StatusCode
@@ -30,9 +30,9 @@ KIND, OUTCOME = "asynclock.kind", "asynclock.outcome"
 
 
 class Recording:
-    def __init__(self):
+    def __init__(self, sampler=None):
         self._exporter, self._reader = InMemorySpanExporter(), InMemoryMetricReader()
-        tracers = TracerProvider(shutdown_on_exit=False)
+        tracers = TracerProvider(sampler, shutdown_on_exit=False)
         tracers.add_span_processor(SimpleSpanProcessor(self._exporter))
         meters = MeterProvider([self._reader], shutdown_on_exit=False)
         self.providers = {"tracer_provider": tracers, "meter_provider": meters}
@@ -80,6 +80,48 @@ async def test_wait_and_hold_are_children_of_the_caller_and_the_body_is_inside_t
     assert hold.attributes == {**common, OUTCOME: "released", "asynclock.fence": lease.fence}
     assert wait.status.is_ok and hold.status.is_ok
     assert recording.total("asynclock.timeouts") == recording.total("asynclock.losses") == 0
+
+
+class Sampler(sampling.ParentBased):
+    """Notes the names of the spans that it is asked about."""
+
+    def __init__(self, root):
+        super().__init__(root)
+        self.asked = []
+
+    def should_sample(self, parent_context, trace_id, name, *rest):
+        self.asked.append(name)
+        return super().should_sample(parent_context, trace_id, name, *rest)
+
+
+async def test_a_dropped_request_gets_its_durations_and_starts_no_span(recording, redis, name):
+    sampler = Sampler(sampling.ALWAYS_OFF)
+    recording = Recording(sampler)
+    otel.instrument(**recording.providers)
+    with recording.tracer.start_as_current_span("request") as request:
+        async with Lock(redis, name):
+            assert trace.get_current_span() is request
+            with pytest.raises(LockTimeout):
+                await Lock(redis, name, wait=0).acquire()
+    assert sampler.asked == ["request"]
+    assert recording.outcomes("asynclock.wait.duration") == {"acquired": 1, "timeout": 1}
+    assert recording.outcomes("asynclock.hold.duration") == {"released": 1}
+
+
+async def test_the_sampler_decides_under_a_remote_span_and_one_that_has_ended(
+    recording, redis, name
+):
+    recording = Recording(sampling.ALWAYS_ON)
+    otel.instrument(**recording.providers)
+    remote = trace.NonRecordingSpan(trace.SpanContext(1, 2, is_remote=True))
+    ended = recording.tracer.start_span("request")
+    ended.end()
+    for parent in remote, ended:
+        with trace.use_span(parent):
+            async with Lock(redis, name):
+                pass
+    parents = [hold.parent for hold in recording.spans("asynclock.hold")]
+    assert parents == [remote.get_span_context(), ended.get_span_context()]
 
 
 async def test_a_timeout_is_counted_and_durations_are_in_seconds(recording, redis, name):
