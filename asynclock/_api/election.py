@@ -95,6 +95,9 @@ class Campaign:
             )
         return pause
 
+    def log_last_failure(self, error: BaseException) -> None:
+        log.warning("election %r failed as it ended", shorten(self.request.name), exc_info=error)
+
 
 def _cancels_left_by_group(error: BaseException) -> int:
     """Before Python 3.13, a TaskGroup whose child fails of its own accord, and not in the cleanup
@@ -229,7 +232,7 @@ class Election:
                 pause = self._campaign.pause_after_run(pause, clock.now() - began, failure)
                 await asyncio.sleep(pause)
             elif failure is not None:
-                log.warning("election %r failed as it ended", shorten(self.name), exc_info=failure)
+                self._campaign.log_last_failure(failure)
 
     async def leader(self) -> str | None:
         """The leader's `candidate`, or None."""

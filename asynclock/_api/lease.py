@@ -6,13 +6,11 @@ from sys import _getframe
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
-from .._core.errors import Loss, LossKind, shorten
+from .._core.errors import shorten
 from .._core.terms import Seconds
 from .blocks import AsyncExit, Block
 from .exits import ExitMethod, claim_exit
 from .lease_state import LeaseState
-
-_RELEASED_ELSEWHERE = Loss(LossKind.released, "it was released by another task")
 
 
 class BaseLease:
@@ -64,18 +62,9 @@ class Lease(BaseLease):
         key goes when it exits. A cancel does not stop a release. Any event loop may release a
         lease whose own loop is stopped or closed.
         """
-        state = self._state
-        if state.release_called or state.given_up:
-            return
-        state.check_loop("released")
-        state.release_called = True
-        if self._guards_others():
-            state.check()
-            state.lose(_RELEASED_ELSEWHERE)
-        else:
-            await state.release()
-            if state.loss() is not None:
-                raise state.error()
+        if self._state.awaits_release:
+            self._state.check_loop("released")
+            await self._state.release_on_request(self._guards_others(), "task")
 
     async def detach(self, *, ttl: Seconds | None = None) -> str:
         """End this lease with no loss, and return a ticket that `lock.resume` takes, once.

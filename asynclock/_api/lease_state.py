@@ -58,8 +58,8 @@ class LeaseState:
     """
 
     __slots__ = (
-        "_ended", "_expired", "_handle", "noticed", "bodies", "given_up", "hold", "is_away",
-        "release_called", "request", "trace", "watcher",
+        "_ended", "_expired", "_handle", "_release_called", "bodies", "given_up", "hold",
+        "is_away", "noticed", "request", "trace", "watcher",
     )  # fmt: skip
 
     leased = True
@@ -71,7 +71,7 @@ class LeaseState:
         self.bodies: list[Body] = []
         self.given_up: Loss | None = None  # how the program itself ended the lease
         self.watcher: Watcher | None = None
-        self.release_called = self.is_away = self._expired = self.noticed = False
+        self._release_called = self.is_away = self._expired = self.noticed = False
         self._ended: asyncio.Event | None = None
         self._handle: weakref.ref[object] | None = None
         hold.owner = self
@@ -84,6 +84,10 @@ class LeaseState:
     @property
     def referenced(self) -> bool:
         return (handle := self._handle) is None or handle() is not None
+
+    @property
+    def awaits_release(self) -> bool:
+        return not (self._release_called or self.given_up)
 
     def on_change(self, hold: Hold) -> None:
         if hold.loss is not None and not self.noticed:
@@ -234,6 +238,19 @@ class LeaseState:
             if self._ended is None:
                 self._ended = asyncio.Event()
             await self._ended.wait()
+
+    async def release_on_request(self, guards_others: bool, by: str) -> None:
+        """`Lease.release`, called `by` a task or a thread that may not be the only body."""
+        if not self.awaits_release:
+            return
+        self._release_called = True
+        if guards_others:
+            self.check()
+            self.lose(Loss(LossKind.released, f"it was released by another {by}"))
+        else:
+            await self.release()
+            if self.loss() is not None:
+                raise self.error()
 
     async def release(
         self, within: float = timing.RELEASE_WAIT, loop: asyncio.AbstractEventLoop | None = None

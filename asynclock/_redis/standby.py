@@ -19,7 +19,7 @@ from math import inf
 from typing import cast
 
 from .._core import background, clock, os_threads, telemetry, timing
-from .._core.errors import Loss, LossKind
+from .._core.errors import Loss, LossKind, shorten
 from .._core.group import Group
 from .._core.hold import HELD, LEAVING, Hold
 from .claim import Claim
@@ -169,7 +169,7 @@ class _Cover:
             telemetry.log.warning(
                 "the event loop is blocked at %s, so a thread is renewing lock %r",
                 _where(session.heartbeat.thread),
-                claim.name,
+                shorten(claim.name),
             )
 
     def _release(self, claim: Claim) -> None:

@@ -10,7 +10,7 @@ from weakref import WeakSet
 
 from .._core import clock, deadlock, timing
 from .._core.backend import Backend
-from .._core.errors import LockError, LockLost, LockUnavailable
+from .._core.errors import LockError, LockLost, LockUnavailable, shorten
 from .._core.hold import HELD, STALLED, Hold, abandon
 from .._core.snapshot import Snapshot
 from .._core.telemetry import log
@@ -226,7 +226,7 @@ class StoreBackend(Backend):
                 cycle = next((c for c in cycles if any(step.holds == name for step in c)), None)
                 log.warning(
                     "waited over a minute for lock %r, held by %s%s",
-                    name,
+                    shorten(name),
                     ", ".join(map(str, holders[:5])) or "nobody",
                     f". It is a deadlock: {deadlock.describe(cycle)}" if cycle else "",
                 )

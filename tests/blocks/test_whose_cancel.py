@@ -73,15 +73,16 @@ async def test_run_campaigns_again_after_a_cancel_that_was_dealt_with(redis, nam
     assert await soon(election.run(work)) == "done"
 
 
-async def test_running_campaigns_again_when_a_child_of_the_work_meets_the_loss(redis, name):
-    async def write():
-        await asyncio.sleep(0)
-        raise LockLost(name, "a newer lease has been here")
+async def refused_write(name):
+    await asyncio.sleep(0)
+    raise LockLost(name, "a newer lease has been here")
 
+
+async def test_running_campaigns_again_when_a_child_of_the_work_meets_the_loss(redis, name):
     async def work(lease):
         terms.append(lease)
         async with asyncio.TaskGroup() as group:
-            group.create_task(write() if len(terms) == 1 else interrupted())
+            group.create_task(refused_write(name) if len(terms) == 1 else interrupted())
 
     terms = []
     async with Election(redis, name, ttl=LONG).running(work):
@@ -116,14 +117,10 @@ async def test_a_loss_that_an_eager_child_causes_leaves_no_cancel_behind(lock):
 
 
 async def test_run_campaigns_again_when_a_child_of_the_work_meets_the_loss(redis, name):
-    async def write():
-        await asyncio.sleep(0)
-        raise LockLost(name, "a newer lease has been here")
-
     async def work(lease):
         terms.append(lease)
         async with asyncio.TaskGroup() as group:
-            group.create_task(write() if len(terms) == 1 else asyncio.sleep(0))
+            group.create_task(refused_write(name) if len(terms) == 1 else asyncio.sleep(0))
         return len(terms)
 
     terms = []

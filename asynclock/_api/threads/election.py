@@ -12,7 +12,6 @@ from typing import Any, Never, Self, TypeVar
 from ..._core import clock
 from ..._core.errors import LockLost, LockUnavailable, Loss, LossKind, shorten
 from ..._core.snapshot import Snapshot
-from ..._core.telemetry import log
 from ..._core.terms import Seconds, Terms
 from ..._redis.transport.adapter import SyncClient
 from ..election import Campaign, check_work
@@ -180,4 +179,4 @@ class Election:
             if not lock.stopping.is_set():
                 pause = self._campaign.pause_after_run(pause, clock.now() - began, failure)
             elif failure is not None:
-                log.warning("election %r failed as it ended", shorten(self.name), exc_info=failure)
+                self._campaign.log_last_failure(failure)

@@ -8,15 +8,13 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from ..._core import background
-from ..._core.errors import LockError, Loss, LossKind
+from ..._core.errors import LockError
 from ..._core.terms import Seconds, seconds
 from ..exits import claim_exit
 from ..lease import BaseLease
 from ..lease_state import obtain
 from .blocks import Block, ThreadExitMethod, current_caller
 from .calls import call, is_on_background, refuse_event_loop
-
-_RELEASED_ELSEWHERE = Loss(LossKind.released, "it was released by another thread")
 
 
 class Lease(BaseLease):
@@ -52,16 +50,8 @@ class Lease(BaseLease):
         state, ours = self._state, current_caller().blocks
 
         async def release() -> None:
-            if state.release_called or state.given_up:
-                return
-            state.release_called = True
-            if any(body not in ours for body in state.bodies):
-                state.check()
-                state.lose(_RELEASED_ELSEWHERE)
-            else:
-                await state.release()
-                if state.loss() is not None:
-                    raise state.error()
+            guards_others = any(body not in ours for body in state.bodies)
+            await state.release_on_request(guards_others, "thread")
 
         if is_on_background():
             background.current().submit(release)

@@ -35,9 +35,14 @@ TRANSITIONS: Final = {
 }
 
 REVOKED = Loss(LossKind.revoked, "it was revoked")
-GONE = Loss(LossKind.gone, "its key is gone or has another owner")
+_GONE = Loss(LossKind.gone, "its key is gone or has another owner")
 
 _HASTY_RETRIES = 2
+
+
+def loss_of(reply: bytes) -> Loss:
+    """For Redis's refusal to extend, release or detach."""
+    return REVOKED if reply == protocol.REVOKED else _GONE
 
 
 class BaseClaim(Member):

@@ -12,7 +12,7 @@ from ..transport.confirmation import Confirmation
 from ..transport.failures import Unacknowledged, describe
 from ..transport.link import Link
 from ..transport.replication import FULL, Trust
-from .base import GONE, REVOKED
+from .base import loss_of
 from .leaving import LeavingClaim
 
 _TOO_LATE_TO_MOVE = "Redis failed over, and the old primary could still grant it to another"
@@ -46,7 +46,7 @@ class HoldingClaim(LeavingClaim):
             self.lose()
         else:
             self.error = None
-            self.lose(REVOKED if reply == protocol.REVOKED else GONE)
+            self.lose(loss_of(reply))
 
     def _on_extended(self, life: float) -> None:
         link, ttl = self.link, self.terms.ttl

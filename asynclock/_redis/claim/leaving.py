@@ -8,12 +8,13 @@ from math import inf
 from typing import Any
 
 from ..._core import clock, timing
+from ..._core.errors import shorten
 from ..._core.hold import LEAVING, LOST, WAITING
 from ..._core.telemetry import log
 from .. import protocol
 from ..transport.failures import NO_ANSWER, Broken, describe, is_migrating
 from ..transport.link import NEXT, NOW, Link
-from .base import GONE, REVOKED, BaseClaim
+from .base import BaseClaim, loss_of
 
 
 class LeavingClaim(BaseClaim):
@@ -91,7 +92,7 @@ class LeavingClaim(BaseClaim):
             # The key may be gone because an earlier send worked, or only since the work ended.
             may_be_gone = self._is_resent or clock.now() >= self._trusted_was
             if self._is_used and self.loss is None and not (reply == protocol.GONE and may_be_gone):
-                self.loss, self.error = REVOKED if reply == protocol.REVOKED else GONE, None
+                self.loss, self.error = loss_of(reply), None
         self._may_be_stored = False
         self._forget()
 
@@ -110,9 +111,8 @@ class LeavingClaim(BaseClaim):
         self.settled = True
         if self._may_be_stored and self._is_used and self.loss is None:
             problem = describe(self.error or TimeoutError(NO_ANSWER))
-            log.warning(
-                "lock %r is not released yet, and will be or expire: %s", self.name, problem
-            )
+            name = shorten(self.name)
+            log.warning("lock %r is not released yet, and will be or expire: %s", name, problem)
         self._changed()
 
     def _forget(self) -> None:
@@ -144,7 +144,7 @@ class LeavingClaim(BaseClaim):
             self.detached, self._may_be_stored, self._detach_for = True, False, 0.0
             self._forget()
         else:
-            self.loss, self.error = REVOKED if reply == protocol.REVOKED else GONE, None
+            self.loss, self.error = loss_of(reply), None
             self._abort_detach()
 
     def _abort_detach(self) -> None:
