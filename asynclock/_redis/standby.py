@@ -85,16 +85,17 @@ class Standby:
 
     def release_all(self) -> None:
         """At exit. A block that a daemon thread is still running is left to expire."""
-        claims = [
-            claim
+        sessions = {
+            claim: session
             for session in list(self._covers)
             for claim in _claims_of(session)
             if not (claim.guarded and session.loop.is_running())
-        ]
-        for claim in claims:
+        }
+        for claim in sessions:
             claim.leave_without_loop()
         limit, pause = clock.now() + timing.RELEASE_WAIT, threading.Event()
-        while clock.now() < limit and not all(claim.settled for claim in claims):
+        # Not `settled`, which a claim also sets when its own loop finds it taken over.
+        while clock.now() < limit and any(c.token in each.kept for c, each in sessions.items()):
             pause.wait(0.005)
 
 

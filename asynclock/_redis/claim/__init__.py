@@ -27,6 +27,8 @@ Invariants
    end without trying to release.
 4. A token that has been withdrawn is never used again, so no late release can hit a later grant.
 5. Other threads write only the fields named `standby_*`.
+6. Once the standby has been told to release it, it sends nothing and takes no grant. The standby
+   has other connections, so a request from here could overtake the release.
 """
 
 from .base import TRANSITIONS

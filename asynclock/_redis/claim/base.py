@@ -176,6 +176,8 @@ class BaseClaim(Member):
         return protocol.keys_of(self._session.prefix, self.name)
 
     def _send(self, now: float, urgency: Urgency = NOW) -> None:
+        if self.standby_release:
+            return self._yield_to_standby()
         self._is_busy = True
         self._must_ask_again = self._is_parked = False
         if self._outage_since == inf:

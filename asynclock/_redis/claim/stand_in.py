@@ -1,7 +1,7 @@
 """The whole claim, with what it needs when its event loop cannot work for it."""
 
 from ..._core.errors import Loss, LossKind
-from ..._core.hold import HELD, LEAVING, LOST
+from ..._core.hold import HELD, LEAVING, LOST, WAITING
 from ..session import Session
 from .waiting import WaitingClaim
 
@@ -63,6 +63,8 @@ class Claim(WaitingClaim):
         """Something has called on us since the standby was told to release."""
         if self.loop.is_closed():
             return
+        if self.state is WAITING:  # so the process is exiting, and a caller might only try again
+            self._future, self._ticket = None, b""
         self.state, self._may_be_stored, self._deadline = LEAVING, False, 0.0
         self._leave_line()
         self.set_aside()

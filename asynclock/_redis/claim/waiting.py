@@ -220,6 +220,8 @@ class WaitingClaim(HoldingClaim):
             self._rejoin(error)
 
     def _begin_holding(self, deadline: float, now: float) -> None:
+        if self.standby_release:
+            return self._yield_to_standby()
         session = self._session
         self.state, self.fence, self._deadline = HELD, self._offered_fence, deadline
         self._outage_since, self._failures, self.error, self._ticket = inf, 0, None, b""
