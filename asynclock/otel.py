@@ -9,7 +9,7 @@ from random import Random
 from typing import cast
 
 from ._core import clock, telemetry
-from ._core.errors import LockTimeout, LockUnavailable, Loss
+from ._core.errors import LockTimeout, LockUnavailable, Loss, shorten
 
 try:
     from opentelemetry import context, metrics, trace
@@ -106,13 +106,23 @@ class _Observer:
         self._sample = sample
 
     def waiting(self, kind: str, name: str) -> "_Acquisition":
-        key = (kind, None if self._group is None else self._group(name))
+        key = (kind, None if self._group is None else _group_of(name, self._group))
         series = self.series.get(key) or self.series.setdefault(key, _Series(*key))
         is_timed = self._sample == 1 or _random.random() < self._sample
         return _Acquisition(self, series, name, is_timed)
 
     def renewed(self, seconds: float) -> None:
         self._renewals.record(seconds)
+
+
+def _group_of(name: str, group: Callable[[str], str]) -> str | None:
+    try:
+        found = group(name)
+        hash(found)
+    except Exception:  # telemetry must cost nobody a lock
+        telemetry.log.warning("group= failed for lock %r", shorten(name), exc_info=True)
+        return None
+    return found
 
 
 class _Acquisition:

@@ -1,6 +1,7 @@
 """A store for an application's tests: it needs no server, and fails on demand."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
@@ -8,6 +9,7 @@ from functools import partial
 from math import inf
 
 from ._api.stores import Store
+from ._core import clock
 from ._core.errors import Loss, LossKind
 from ._core.hold import HELD, LOST, WAITING, Hold
 from ._core.terms import Terms, check_name
@@ -42,7 +44,7 @@ class FakeStore(Store):
     """
 
     def __init__(self) -> None:
-        server = fakeredis.FakeServer()
+        server = _RealTimeServer()
         super().__init__(fakeredis.FakeRedis(server=server))
         self._neighbour = fakeredis.FakeRedis(server=server)
 
@@ -103,6 +105,27 @@ class FakeStore(Store):
             lambda claim: claim.leave(used=False, within=0),
         )
         return count
+
+
+class _RealTimeServer(fakeredis.FakeServer):
+    """fakeredis reads `time.time`. If freezegun moved that, keys would expire under leases."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._epoch = time.time() - clock.now()
+        server, database = self, self.dbs[0]
+
+        class Database(type(database)):  # type: ignore[misc]
+            def __setattr__(self, name: str, value: object) -> None:
+                super().__setattr__(name, server.now() if name == "time" else value)
+
+        database.__class__ = Database
+
+    def now(self) -> float:
+        return self._epoch + clock.now()
+
+    def time_command(self) -> list[bytes]:
+        return [b"%d" % part for part in divmod(int(self.now() * 10**6), 10**6)]
 
 
 class _FakeBackend(StoreBackend):

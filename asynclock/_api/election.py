@@ -21,7 +21,7 @@ from .._redis.transport.adapter import Client
 from .cancellation import cancels_since, stop
 from .lease import BaseLease, Lease, current_task
 from .lock import Single
-from .primitive import request_of
+from .primitive import NoBlock, request_of
 from .request import Request, refuse_options
 from .stores import Servers
 
@@ -120,13 +120,15 @@ def check_work(work: object, kind: str) -> None:
         raise TypeError(f"work must be {kind}, not {type(work).__name__}")
 
 
-class Election:
+class Election(NoBlock):
     """Runs work in one process at a time. The leader holds a `Lock` of the same name.
 
     Args:
         candidate: What `leader()` returns while this one leads. By default, "host:pid".
         ttl, max_hold, stall_grace, label: As for `Lock`. `max_hold` limits a term.
     """
+
+    _instead = "its running(work)"
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ from .._core.errors import shorten
 from .._core.snapshot import Snapshot
 from .._core.terms import PERMIT, READ
 from .._redis.transport.adapter import Client
-from .primitive import Primitive
+from .primitive import NoBlock, Primitive
 from .request import Options
 from .stores import Servers, backend_of
 
@@ -81,11 +81,13 @@ class Writer(Single):
     _public_name = "RWLock"
 
 
-class RWLock:
+class RWLock(NoBlock):
     """Many readers or one writer, in order of arrival. Takes the options of `Lock`.
 
     A writer is a `Lock` of the same name.
     """
+
+    _instead = "its read() or its write()"
 
     def __init__(self, redis: Client | Servers, name: str, **options: Unpack[Options]) -> None:
         _refuse_quorum(redis, "RWLock", "with no queue, readers would starve writers")

@@ -42,6 +42,19 @@ class ServersOf(Servers):
         self._backend = backend
 
 
+class NoBlock:
+    """For what people may take for a context manager. `_instead` says what to enter."""
+
+    _instead: str
+
+    if not TYPE_CHECKING:  # a type checker has a complaint of its own
+
+        def __enter__(self, *_):
+            raise TypeError(f"{type(self).__name__} is no context manager: enter {self._instead}")
+
+        __exit__ = __aenter__ = __aexit__ = __enter__
+
+
 class Primitive:
     # What a subclass changes, before it calls `__init__`:
     _request_type = Request

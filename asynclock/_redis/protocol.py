@@ -416,5 +416,5 @@ def read_ticket(name: str, key: bytes, text: str) -> bytes:
     """The error quotes no ticket, since whoever has one can take the lock."""
     match = re.fullmatch(r"asynclock-(n[a-z2-7]{16})-[0-9a-f]{8}", text.strip())
     if match is None or ticket_text(key, match[1].encode()) != match[0]:
-        raise ValueError(f"this text is not a ticket for lock {name!r}")
+        raise ValueError(f"this text is not a ticket for lock {name!r} under this prefix")
     return match[1].encode()

@@ -35,6 +35,7 @@ from .transport.stream import Address
 from .transport.wakeups import Wakeups
 
 CLOSED = Loss(LossKind.closed, "its store was closed")
+_LOOP_ENDED = Loss(LossKind.closed, "its event loop has ended")
 
 
 class Member(Hold):
@@ -255,7 +256,7 @@ class Session:
                 self.kept[claim.token] = claim
                 claim.set_aside()
                 continue
-            claim.lose(CLOSED)
+            claim.lose(_LOOP_ENDED if self._is_ending else CLOSED)
             if claim.state is LOST and claim.guarded and not self._is_ending:
                 self.forget(claim)
             else:

@@ -9,7 +9,6 @@ since a stand-in starts with the deadline of the claim that it copies.
 """
 
 import asyncio
-import atexit
 import sys
 import threading
 import traceback
@@ -22,6 +21,7 @@ from .._core import background, clock, os_threads, telemetry, timing
 from .._core.errors import Loss, LossKind, shorten
 from .._core.group import Group
 from .._core.hold import HELD, LEAVING, Hold
+from .._core.process_end import at_exit
 from .claim import Claim
 from .session import Session, is_kept
 
@@ -275,4 +275,4 @@ def current() -> Standby:
     return _standbys.get(thread) or _standbys.setdefault(thread, Standby(thread))
 
 
-atexit.register(lambda: current().release_all())
+at_exit(lambda: current().release_all())

@@ -37,7 +37,12 @@ class Library:
         self._name = f"simulated_asynclock_{next(_copies)}"
         spec = importlib.util.spec_from_file_location(self._name, folder / "__init__.py")
         self.api = sys.modules[self._name] = importlib.util.module_from_spec(spec)
-        with patch("atexit.register"), patch("os.register_at_fork"):  # these are not its process's
+        with (  # these are not its process's
+            patch("atexit.register"),
+            patch("os.register_at_fork"),
+            patch("multiprocessing.util.Finalize"),
+            patch("multiprocessing.util.register_after_fork"),
+        ):
             spec.loader.exec_module(self.api)
         modules = [each for name, each in sys.modules.items() if name.startswith(self._name + ".")]
         for module in modules:

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 import pytest
 from fastapi import FastAPI
+from freezegun import freeze_time
 from starlette.testclient import TestClient
 
 from asynclock import (
@@ -23,6 +24,7 @@ from asynclock import (
 from asynclock._api.lease import state_of
 from asynclock.testing import FakeStore
 from asynclock.web import setup_starlette
+from tests.support.actors import soon
 from tests.support.waiting import queued
 
 HOUR = 3600
@@ -209,3 +211,23 @@ def test_a_synchronous_test_can_make_a_lock_busy(store, http):
     with store.busy("a"):
         assert http.get("/").status_code == 409
     assert http.get("/").status_code == 200
+
+
+async def test_time_that_a_test_moves_lets_no_second_holder_in():
+    store = FakeStore()
+    async with Lock(store, "name") as lease:
+        with freeze_time("2040-01-01", real_asyncio=True) as frozen:
+            frozen.tick(3600)
+            with pytest.raises(LockTimeout):
+                await Lock(store, "name", wait=0).acquire()
+            lease.check()
+
+
+async def test_time_that_a_test_has_frozen_still_ends_min_hold_and_max_hold():
+    with freeze_time("2020-01-01", real_asyncio=True):
+        store = FakeStore()
+        async with Lock(store, "name", min_hold=0.2):
+            pass
+        with pytest.raises(LockLost, match="max_hold"):
+            async with Lock(store, "name", wait=5, max_hold=0.3) as lease:
+                await soon(lease.wait_lost())

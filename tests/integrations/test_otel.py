@@ -255,6 +255,16 @@ async def test_names_can_be_grouped_into_a_label(recording, redis):
     assert {p.attributes["asynclock.group"]: p.count for p in points} == {"order": 2, "user": 1}
 
 
+@pytest.mark.parametrize("group", [lambda name: name.split(":")[1], str.split])
+async def test_a_group_that_fails_is_logged_and_costs_no_lock(recording, redis, caplog, group):
+    otel.instrument(**recording.providers, group=group)
+    async with Lock(redis, "migration"):
+        pass
+    (hold,) = recording.points("asynclock.hold.duration")
+    assert hold.attributes == {KIND: "lock", OUTCOME: "released"}
+    assert "group= failed for lock 'migration'" in caplog.text
+
+
 def test_a_group_that_is_no_function_is_refused():
     with pytest.raises(TypeError, match="group must be a function"):
         otel.instrument(group="orders")

@@ -7,7 +7,8 @@ import pytest
 import redis as synchronous
 from redis.asyncio import Redis
 
-from asynclock import Election, Lock, MultiLock, RWLock, Semaphore, Store
+import asynclock
+from asynclock import Election, Lock, MultiLock, RWLock, Semaphore, Store, sync
 from tests.support.actors import LONG, line_up
 
 MAKERS = {
@@ -105,6 +106,23 @@ def test_a_url_in_place_of_a_client_is_refused_without_repeating_it():
     with pytest.raises(TypeError, match="from_url") as caught:
         Lock("redis://:s3cret@localhost", "name")
     assert "s3cret" not in str(caught.value)
+
+
+def test_the_class_of_a_client_is_refused_by_its_name():
+    with pytest.raises(TypeError, match="not the class Redis"):
+        Lock(Redis, "name")
+
+
+@pytest.mark.parametrize(("kind", "advice"), [("RWLock", "read"), ("Election", "running")])
+async def test_what_is_no_context_manager_says_what_to_enter(kind, advice):
+    with pytest.raises(TypeError, match=advice):
+        async with getattr(asynclock, kind)(Redis(), "name"):
+            pytest.fail("ran without the lock")
+    with (
+        pytest.raises(TypeError, match=advice),
+        getattr(sync, kind)(synchronous.Redis(), "name"),
+    ):
+        pytest.fail("ran without the lock")
 
 
 def test_plain_with_is_refused():

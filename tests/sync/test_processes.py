@@ -59,6 +59,34 @@ def test_the_process_exits_promptly_and_releases(run_program, leftovers):
     assert not leftovers()
 
 
+@pytest.mark.parametrize("has_thread", [False, True], ids=["alone", "with a thread"])
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_a_child_of_multiprocessing_releases_once_its_threads_have_ended(
+    server, name, leftovers, tmp_path, method, has_thread
+):
+    program = f"""
+    import multiprocessing, threading
+
+    def outlive_the_target():
+        threading.main_thread().join()
+        print(lease.remaining > 0, sync.Lock(redis, name).locked())
+
+    def target():
+        global lease
+        lease = sync.Lock(redis, name, ttl=90).acquire()
+        if {has_thread}:
+            threading.Thread(target=outlive_the_target).start()
+
+    if __name__ == "__main__":
+        multiprocessing.get_context({method!r}).Process(target=target).start()
+    """
+    (file := tmp_path / "program.py").write_text(SET_UP + dedent(program))
+    command = [sys.executable, "-W", "ignore", file, server.url, name]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=30)
+    assert (done.stdout.split(), done.stderr) == (["True", "True"] * has_thread, "")
+    assert server.admin.keys("*fence") and not leftovers()
+
+
 @pytest.mark.parametrize(
     "set_up", [PATCH + SET_UP, SET_UP + PATCH], ids=["patch first", "patch last"]
 )

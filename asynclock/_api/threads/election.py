@@ -16,7 +16,7 @@ from ..._core.terms import Seconds, Terms
 from ..._redis.transport.adapter import SyncClient
 from ..election import Campaign, check_work
 from ..lease_state import LeaseState
-from ..primitive import request_of
+from ..primitive import NoBlock, request_of
 from ..request import Request, refuse_options
 from ..stores import Servers
 from .calls import call, refuse_event_loop
@@ -56,9 +56,11 @@ class _Candidacy(Single):
             messenger_of(self._latest).tell(self._latest)
 
 
-class Election:
+class Election(NoBlock):
     """`asynclock.Election` for threads. A loss cannot stop `work`, which must watch its lease
     with `check()` or `wait_lost()`, or be told by `on_lost`."""
+
+    _instead = "its running(work)"
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ from ..decorator import late_bound, namer
 from ..exits import claim_exit
 from ..lease import BaseLease
 from ..lease_state import LeaseState, calling_place, check_ticket, obtain
-from ..primitive import ServersOf, request_of
+from ..primitive import NoBlock, ServersOf, request_of
 from ..request import CommonOptions, Request, refuse_options
 from ..stores import Servers, Store, backend_of, client_of
 from .blocks import Block, Caller, ThreadExitMethod, current_caller
@@ -249,8 +249,10 @@ class MultiLock(Primitive):
         self.names = twin.names
 
 
-class RWLock:
+class RWLock(NoBlock):
     """`asynclock.RWLock` for threads. Takes the options of `sync.Lock`."""
+
+    _instead = "its read() or its write()"
 
     def __init__(self, redis: SyncClient | Servers, name: str, **options: Unpack[Options]) -> None:
         shared, on_lost = _split("RWLock", options)

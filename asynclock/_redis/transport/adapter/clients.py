@@ -50,9 +50,8 @@ def kind_of(client: object) -> Kind:
         example = "redis.asyncio.Redis(connection_pool=pool)"
     else:
         example = "redis.asyncio.Redis.from_url(url)"
-    raise TypeError(
-        f"expected a redis.asyncio client, such as {example}, not {client_class.__name__}"
-    )
+    given = f"the class {client.__name__}" if isinstance(client, type) else client_class.__name__
+    raise TypeError(f"expected a redis.asyncio client, such as {example}, not {given}")
 
 
 def is_synchronous(client: object) -> bool:

@@ -22,6 +22,7 @@ class FakeStream:
         self._failed = False
         fake_socket.put_response = lambda reply: self._soon(self._deliver, reply)
         fake_socket._decode_error = lambda error: ReplyError(error.value)
+        fake_socket.time = getattr(fake_server, "time_command", fake_socket.time)  # a FakeStore's
 
     def write(self, data: bytes) -> None:
         if self._listener is not None and not self._failed:
