@@ -36,11 +36,12 @@ def no_inherited_leases():
         for session, cover in list(covers.items()):
             if session.loop.is_closed() or session.loop is asyncio.get_running_loop():
                 session.disown()
-                for stand_in in list(cover._stand_ins.values()):
+                for stand_in in list(cover._own.claims.values()) if cover._own else ():
                     stand_in.set_aside()
                 cover._stand_ins.clear()
 
-    if any(session.claims or session.kept for session in list(covers)):
+    sessions = [each for session, cover in covers.copy().items() for each in (session, cover._own)]
+    if any(session and (session.claims or session.kept) for session in sessions):
         background.current().submit(drop).result()
 
 

@@ -71,7 +71,11 @@ class Background:
     def start_loop(self) -> asyncio.AbstractEventLoop:
         loop = _Loop(new_selector())
         loop.call_soon(self._linger, context=Context())  # in case the first job is never posted
-        start_thread(partial(_serve, loop), "asynclock")
+        try:
+            start_thread(partial(_serve, loop), "asynclock")
+        except RuntimeError:
+            loop.close()
+            raise
         return loop
 
     def stop_loop(self, loop: asyncio.AbstractEventLoop) -> None:

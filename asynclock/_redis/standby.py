@@ -29,29 +29,35 @@ _STAND_IN_FOR_ALL_AFTER = 1.0  # so that a revoke reaches even a lease that is n
 _STAY_FOR = 0.5
 _LOOK_COST = 2e-6  # for each claim, with room to spare: it keeps the patrol to a small share
 _LOOP_CLOSED = Loss(LossKind.closed, "its event loop was closed")
+_EXITING = Loss(LossKind.closed, "the process is exiting")
 
 
 class Standby:
     """One for each process. It patrols while any session has claims.
 
-    Invariant: a session with a held claim is in `_covers`. Its own thread adds a claim and then
-    reads `watched`; the patrol clears `watched` and then reads the claims, so one sees the other.
+    Invariant: a session with a claim is in `_covers`. Its own thread adds a claim and then reads
+    `watched`. The patrol, and the exit, clear `watched` and then read the claims. So one sees the
+    other.
     """
 
     def __init__(self, thread: background.Background) -> None:
         self._thread = thread
         self._lock = os_threads.RLock()  # a finalizer may call `watch`
         self._covers: dict[Session, _Cover] = {}
-        self._is_patrolling = False
+        self._is_patrolling = self._is_exiting = False
 
     def watch(self, session: Session) -> None:
+        """Sets `session.watched`, unless the process is exiting. Raises RuntimeError if the thread
+        cannot start."""
+        if sys.is_finalizing():  # Python 3.11 would wait for a new thread for ever
+            raise RuntimeError("the interpreter is shutting down")
         with self._lock:
-            session.watched = True
+            if not self._is_patrolling:
+                self._thread.spawn(self._patrol)
+                self._is_patrolling = True
             if session not in self._covers:
                 self._covers[session] = _Cover(session)
-            if not self._is_patrolling:
-                self._is_patrolling = True
-                self._thread.spawn(self._patrol)
+            session.watched = not self._is_exiting
 
     async def _patrol(self) -> None:
         due = clock.now()
@@ -78,24 +84,22 @@ class Standby:
         with self._lock:
             session.watched = False
             if session.claims or session.kept:
-                session.watched = True
+                session.watched = not self._is_exiting
             else:
                 del self._covers[session]
                 cover.stand_down()
 
     def release_all(self) -> None:
         """At exit. A block that a daemon thread is still running is left to expire."""
-        sessions = {
-            claim: session
-            for session in list(self._covers)
-            for claim in _claims_of(session)
-            if not (claim.guarded and session.loop.is_running())
-        }
-        for claim in sessions:
-            claim.leave_without_loop()
+        with self._lock:
+            self._is_exiting = True
+            covers = self._covers.copy()
+            for session in covers:
+                session.watched = False
+        for cover in covers.values():
+            cover.release_at_exit()
         limit, pause = clock.now() + timing.RELEASE_WAIT, threading.Event()
-        # Not `settled`, which a claim also sets when its own loop finds it taken over.
-        while clock.now() < limit and any(c.token in each.kept for c, each in sessions.items()):
+        while clock.now() < limit and any(cover.is_releasing for cover in covers.values()):
             pause.wait(0.005)
 
 
@@ -113,7 +117,7 @@ class _Cover:
     def attend(self, now: float, was_paused: bool) -> int:
         """Returns how many claims it had to look at."""
         session = self._session
-        if session.claims or session.kept:
+        if session.claims or session.kept or (self._own is not None and self._own.claims):
             self.needed_at = now
         is_closed = session.loop.is_closed()
         is_overdue = is_closed or session.heartbeat.is_overdue(now)
@@ -150,6 +154,23 @@ class _Cover:
                 stand_in.set_aside()
         return len(claims)
 
+    def release_at_exit(self) -> None:
+        """On the thread that exits."""
+        loop = self._session.loop
+        for claim in _claims_of(self._session):
+            if not (claim.guarded and loop.is_running()):
+                claim.leave_without_loop()
+                claim.lose_without_loop(_EXITING)
+                with suppress(RuntimeError):  # the loop is closed
+                    loop.call_soon_threadsafe(claim.stop_late_block)
+
+    @property
+    def is_releasing(self) -> bool:
+        """Safe from any thread. In this order, since a release moves to a stand-in."""
+        return any(claim.standby_release for claim in _claims_of(self._session)) or (
+            self._own is not None and any(each.state is LEAVING for each in _claims_of(self._own))
+        )
+
     def stand_down(self) -> None:
         if self._own is not None:
             self._own.stop_when_unused()
@@ -180,9 +201,7 @@ class _Cover:
                 claim.standby_loss = _LOOP_CLOSED
             claim.standby_release = True
             stand_in = stand_in or self._stand_in_for(claim)
-            stand_in.leave(claim.leased and not claim.detached, timing.RELEASE_WAIT)
-            if self._session.loop.is_closed():
-                stand_in.hurry()  # as the end of a loop does, or retries would crowd out renewals
+            stand_in.leave(claim.is_used, timing.RELEASE_WAIT)
 
     def on_change(self, claim: Claim, stand_in: Claim) -> None:
         session, loss = self._session, stand_in.loss

@@ -38,7 +38,7 @@ class Bench:
 
     def begin(self, wait=None):
         session = Session(self)
-        session.watchdog, session.heartbeat = self, self
+        session.watchdog, session.heartbeat, session.watched = self, self, True
         terms = terms_of(EXCLUSIVE, 0, 1, "", None, TTL, wait, None, 0, 0)
         self.claim = Claim(session, "name", terms, "", self.now + terms.wait, self.now + 1)
         self.claim.start(self.now)
@@ -87,7 +87,7 @@ class Bench:
         item.due = inf
 
     make_router = route = lambda self, *_: self
-    watch = obstacle = is_opening = lambda self, *_: None
+    obstacle = is_opening = lambda self, *_: None
     stood_still = keep_beating = lambda self, now: 0
     links = list
 

@@ -13,14 +13,9 @@ import pytest
 from freezegun import freeze_time
 
 from asynclock import Lock, LockLost, LockTimeout, LossKind, MultiLock, Quorum, Store
-from asynclock._api.stores import backend_of
-from asynclock._core import background
-from asynclock._redis import standby
-from asynclock._redis.scripts import ACQUIRE
 from asynclock.testing import FakeStore
 from benchmarks.rig.servers import until
-from tests.load.recording import recorded
-from tests.support.actors import LONG, Peer, cycle, interrupted, paused, soon
+from tests.support.actors import LONG, Peer, cycle, interrupted, paused
 from tests.support.observing import warned
 from tests.support.waiting import eventually, queued
 
@@ -286,49 +281,3 @@ async def test_slow_passes_of_the_loop_do_not_keep_a_connection_from_reopening(s
     lagging.cancel()
     for lease in leases:
         await lease.release()
-
-
-@pytest.mark.parametrize("news", ["a grant", "a reason to ask"])
-async def test_a_waiter_that_the_exit_has_withdrawn_takes_nothing_more(
-    server, redis, lock, rival, leftovers, news
-):
-    """Its loop may run on in a daemon thread. What it sent then could overtake the withdrawal."""
-    holder = await rival().acquire()
-    waiter = asyncio.create_task(lock().acquire())
-    await queued(rival(), 1)
-    session = backend_of(redis).session()
-    (claim,) = session.claims.values()
-    await eventually(lambda: session.lines)
-    with paused(), recorded(server) as scripts:
-        claim.leave_without_loop()
-        if news == "a grant":
-            await holder.release()
-        else:
-            session.lines[claim.key].ring()
-        await eventually(lambda: not session.lines)
-        await lock().locked()  # behind anything that it has sent
-    assert not scripts.of(ACQUIRE) and not waiter.done()
-    await holder.release()
-    await eventually(lambda: not leftovers())
-    waiter.cancel()
-    await soon(asyncio.wait([waiter]))
-
-
-async def test_the_exit_waits_for_the_withdrawal_of_a_waiter_that_is_granted_meanwhile(
-    redis, lock, rival, leftovers
-):
-    holder = await rival().acquire()
-    waiter = asyncio.create_task(lock().acquire())
-    session, at_exit = backend_of(redis).session(), standby.Standby(background.current())
-    await eventually(lambda: session.lines)
-    with paused():
-        at_exit.watch(session)
-        exiting = asyncio.create_task(asyncio.to_thread(at_exit.release_all))
-        await eventually(lambda: session.kept)
-        await holder.release()
-        await eventually(lambda: not session.lines)
-        await asyncio.wait([exiting], timeout=0.05)
-    await exiting
-    assert not leftovers()
-    waiter.cancel()
-    await soon(asyncio.wait([waiter]))

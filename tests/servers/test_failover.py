@@ -9,7 +9,7 @@ import pytest
 from asynclock import Lock, LockTimeout, LockUnavailable, Store
 from asynclock._core import timing
 from benchmarks.rig.proxy import Proxy
-from benchmarks.rig.servers import AOF_ALWAYS
+from benchmarks.rig.servers import AOF_ALWAYS, Server
 from benchmarks.rig.topologies import OneAddress
 from tests.servers.support import enters_after, held_back, is_short, renewed_on
 from tests.support.actors import LONG, cycle
@@ -154,3 +154,17 @@ async def test_only_a_fresh_connection_starts_the_wait_of_a_primary_that_is_back
         await cycle(Lock(lingering, name, wait=0))
     await eventually(lambda: site.address.accepted > accepted or first.admin.get(key) != before)
     assert first.admin.get(key) == before
+
+
+async def test_min_hold_is_waited_out_on_a_server_that_cannot_show_what_it_knows(server, name):
+    """The address moves to a server that was running beside the first, and never followed it."""
+    with Server() as other, Proxy(server.port) as address:
+        async with address.client() as client:
+            job = Lock(client, name, ttl=1, min_hold=LONG, wait=timing.PROMOTION_WAIT + 2)
+            await cycle(job)
+            address.move_to(other)
+            address.cut()
+            with pytest.raises(LockUnavailable, match="cannot show"):
+                await cycle(Lock(client, "other", ttl=1, wait=0.5))
+            with pytest.raises(LockUnavailable):
+                await cycle(job)

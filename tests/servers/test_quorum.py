@@ -323,8 +323,8 @@ async def test_a_server_that_grants_as_the_quorum_is_lost_is_not_renewed(servers
     late, ttl = servers[2], 3
     store = quorum(proxies)
     with Peer() as holder:
-        await holder.start(cycle(Lock(store, "other")))
-        await eventually(lambda: late.admin.keys("*\0fence"))
+        while not late.admin.keys("*\0fence"):  # a majority may be done before it has connected
+            await holder.start(cycle(Lock(store, "other")))
         proxies[2].hold_requests()
         lease = await holder.start(Lock(store, name, ttl=ttl).acquire())
         await asyncio.sleep(0.3)  # so that the late grant outlives the majority's

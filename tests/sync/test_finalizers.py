@@ -70,20 +70,18 @@ def test_a_generator_collected_on_the_background_thread_releases_and_stops_nothi
     assert run_program(generator + program, SET_UP + QUIET) == ["asynclock", "free"]
 
 
-def test_an_exit_handler_that_comes_after_the_release_is_told(run_program, leftovers):  # noqa: F811
+def test_an_exit_handler_from_before_the_import_still_has_its_lock(run_program, leftovers):  # noqa: F811
     first = """
 import atexit, contextlib
 stack = contextlib.ExitStack()
 
 @atexit.register
 def close():
-    try:
-        stack.close()
-    except LockLost as error:
-        print(error.kind)
+    print(sync.Lock(redis, name).locked())
+    stack.close()
 """
-    program = "stack.enter_context(sync.Lock(redis, name, ttl=90, on_lost=lambda _: None))"
-    assert run_program(QUIET + program, first + SET_UP) == ["closed"]
+    program = "stack.enter_context(sync.Lock(redis, name, ttl=90))"
+    assert run_program(QUIET + program, first + SET_UP) == ["True"]
     assert not leftovers()
 
 

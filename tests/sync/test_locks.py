@@ -41,13 +41,6 @@ def test_time_that_a_test_has_frozen_stops_neither_a_wait_nor_renewals(sync_lock
         lease.check()
 
 
-def test_the_background_thread_ends_when_nothing_is_held_and_starts_again(sync_lock):
-    for _ in range(2):
-        cycle(sync_lock())
-        (thread,) = [each for each in threading.enumerate() if each.name == "asynclock"][-1:]
-        until(lambda: not thread.is_alive())  # noqa: B023
-
-
 def test_threads_that_share_a_lock_lose_no_update(client, sync_lock, elsewhere):
     def add():
         for _ in range(20):

@@ -1,7 +1,6 @@
 """The `with` blocks that are open, by thread. Under gevent, a greenlet counts as a thread."""
 
 import asyncio
-import atexit
 import sys
 import threading
 from contextlib import suppress
@@ -16,6 +15,7 @@ from ..._core import background
 from ..._core.errors import LockLost, Loss, LossKind
 from ..._core.hold import LEAVING, STALLED
 from ..._core.os_threads import Wakeup
+from ..._core.process_end import at_exit
 from ..._core.telemetry import Trace
 from ..exits import Exit, ExitMethod
 from ..lease_state import LeaseState
@@ -58,6 +58,7 @@ class Caller:
 
 
 _entered: ContextVar[tuple["Block", ...]] = ContextVar("asynclock blocks", default=())
+_open: dict["Block", None] = {}
 _threads = threading.local()
 _greenlets: WeakKeyDictionary[object, dict[str, Caller]] = WeakKeyDictionary()
 _entered_by_hand: WeakKeyDictionary[object, list["Block"]] = WeakKeyDictionary()
@@ -92,7 +93,7 @@ class Block:
         self._manager = manager
         self._background = background.current()
         self._span: tuple[Trace, object] | None = None
-        self._thread = threading.get_ident()
+        self.thread = threading.get_ident()
         if paired is not None:
             paired.block = self
             self.watch = ref(paired.wrapper(), lambda _: self.abandon(None))
@@ -106,6 +107,7 @@ class Block:
         self.lease, self.open = lease, True
         _entered.set((*caller.blocks_around(), self))
         caller.blocks.append(self)
+        _open[self] = None
         if self.watch is None:
             _entered_by_hand.setdefault(self._manager, []).append(self)
         self._manager = None
@@ -129,7 +131,7 @@ class Block:
             return
         try:
             span, self._span = self._span, None
-            if span and self._thread == threading.get_ident() and self in _entered.get():
+            if span and self.thread == threading.get_ident() and self in _entered.get():
                 span[0].exited(span[1])
             if is_on_background():
                 return self.abandon(None)
@@ -153,6 +155,7 @@ class Block:
         """On the background loop. `wakeup` is set when there is no more to wait for."""
         self.open = False
         self.watch = self.lease = None
+        _open.pop(self, None)
         try:
             if self._let_go(loss) and not self.state.hold.settled:
                 messenger_of(self.state).on_settled, wakeup = wakeup, None
@@ -224,11 +227,16 @@ def _match_by_thread(manager: object) -> Block:
     return block
 
 
-@atexit.register
 def _leave_at_exit() -> None:
-    """The main thread has ended, so a block that it left open, as in a generator, is over."""
-    for block in current_caller().open_blocks():
-        if background.current().owns(block.state.hold.loop):  # or it has nothing to release
-            block.state.lose(_PROCESS_ENDED)  # a later exit handler may still count on it
+    """Only daemon threads still run, so a block that another has left open, as in a generator, is
+    over."""
+    daemons = {thread.ident for thread in threading.enumerate() if thread.daemon}
+    for block in _open.copy():
+        is_ours = background.current().owns(block.state.hold.loop)  # or it has nothing to release
+        if block.open and is_ours and block.thread not in daemons:
+            block.state.lose(_PROCESS_ENDED)  # a daemon thread may have the generator now
             with suppress(LockLost):
                 block.exit(None)
+
+
+at_exit(_leave_at_exit)

@@ -47,7 +47,7 @@ class LeavingClaim(BaseClaim):
 
     def _begin_leaving(self, used: bool, now: float) -> None:
         self._trusted_was = self.trusted_until() if self.standby_deadline else self._deadline
-        self.state, self._deadline, self._is_used = LEAVING, 0.0, used
+        self._is_used, self.state, self._deadline = used, LEAVING, 0.0
         self._settle_at = self._send_at = inf
         self._forget_at = now + self.terms.longest + timing.RELEASE_WAIT
         self._failures, self._is_resent = 0, False

@@ -1,5 +1,7 @@
 """The whole claim, with what it needs when its event loop cannot work for it."""
 
+from contextlib import suppress
+
 from ..._core.errors import Loss, LossKind
 from ..._core.hold import HELD, LEAVING, LOST, WAITING
 from ..session import Session
@@ -13,6 +15,11 @@ class Claim(WaitingClaim):
     __slots__ = ()
 
     # Safe from any thread
+
+    @property
+    def is_used(self) -> bool:
+        """Whether its release is to start `min_hold`."""
+        return (self._is_used if self.state is LEAVING else self.leased) and not self.detached
 
     def is_renewal_due(self, now: float) -> bool:
         return now >= self._send_at
@@ -44,14 +51,20 @@ class Claim(WaitingClaim):
             self.standby_loss = loss
 
     def leave_without_loop(self) -> None:
-        if self.state is LEAVING and self.settled:
+        if self.state is LEAVING and self.settled and not self._may_be_stored:
             return
         self.standby_deadline = self.standby_deadline or _LONG_AGO
         self.standby_release = True
         self._session.kept[self.token] = self
-        self._session.host.watch(self._session)
+        with suppress(RuntimeError):  # with no thread to release it, it expires
+            self._session.host.watch(self._session)
 
     # On its own loop
+
+    def stop_late_block(self) -> None:
+        """The exit saw no block under it, but one may have been just beginning."""
+        if self.guarded:
+            self.lose()
 
     def set_aside(self) -> None:
         """Stop working on this loop, and change nothing in Redis."""
@@ -63,14 +76,14 @@ class Claim(WaitingClaim):
         """Something has called on us since the standby was told to release."""
         if self.loop.is_closed():
             return
-        if self.state is WAITING:  # so the process is exiting, and a caller might only try again
+        if self.state is WAITING:  # so the process is exiting, and its caller has nothing to learn
             self._future, self._ticket = None, b""
+        self.loss, self._is_used = self.known_loss(), self.is_used
         self.state, self._may_be_stored, self._deadline = LEAVING, False, 0.0
         self._leave_line()
         self.set_aside()
         self.settled = True
-        if (future := self._future) is not None:
-            self._session.wakeups.resolve(future)
+        self._changed()
 
     def disown(self) -> None:
         """In a forked child: the claim is the parent's, so neither trust nor release it."""

@@ -7,12 +7,13 @@ from ..._core import clock, timing
 from ..._core.hold import HELD, WAITING
 from .. import protocol
 from ..line import Line
-from ..transport.failures import NO_ANSWER
+from ..transport.failures import NO_ANSWER, Unreachable
 from ..transport.link import LAST, NEXT, Link
 from ..transport.replication import FULL, Trust
 from .base import REVOKED
 from .holding import HoldingClaim
 
+_NO_STANDBY = "the thread that keeps leases while an event loop is blocked cannot start"
 _OVERLOADED = "this process has more requests waiting than it could send in time"
 _SLOW_CONFIRMATION = "a replica may lack it, and asking who the primary is takes too long"
 
@@ -29,6 +30,13 @@ class WaitingClaim(HoldingClaim):
         session.claims[self.token] = self
         session.unplanned[self] = None
         self._began, self._stood_still = now, session.heartbeat.keep_beating(now)
+        if not session.watched:
+            try:
+                session.host.watch(session)
+            except RuntimeError as error:
+                return self.refuse(Unreachable(f"{_NO_STANDBY}: {error}"))
+            if not session.watched:  # the process is exiting, and daemon threads are about to stop
+                return self.set_aside()
         self._send(now, LAST)
 
     @property
@@ -234,8 +242,6 @@ class WaitingClaim(HoldingClaim):
             if self._line.is_cut_off:  # a grant does not say whether the others were dropped
                 self._line.restore(self, inf)
             self._leave_line()
-        if not session.watched:
-            session.host.watch(session)
         soon = now + timing.PLANNED_WITHIN
         if self._send_at < soon or deadline < soon or self not in session.unplanned:
             self.plan(now)
@@ -245,6 +251,8 @@ class WaitingClaim(HoldingClaim):
 
     def _rejoin(self, error: Exception) -> None:
         """Withdraw, and start again under a new token."""
+        if self.standby_release:
+            return self._yield_to_standby()
         self._stop_depending()
         if not self._ticket:  # which was spent on this token
             old = type(self)(self._session, self.name, self.terms, self._task_name, 0, 0)

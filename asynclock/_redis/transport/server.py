@@ -49,12 +49,13 @@ class Gate:
         return HeldBack(reason, until, "" if reason is _PROMOTED else _THROWAWAY)
 
     def _waits(self, terms: Terms) -> tuple[tuple[float, str], ...]:
+        # A min_hold that began on the old primary may not have reached this one.
+        after_failover = timing.PROMOTION_WAIT + terms.min_hold
         return (
             (self.grace_ends, _RESTARTED),
             (self.restarted + timing.restart_wait(terms.full_ttl, terms.min_hold), _RESTARTED),
-            (self.doubted + max(terms.full_ttl, timing.PROMOTION_WAIT), _DOUBTED),
-            # A min_hold that began on the old primary may not have reached this one.
-            (self.promoted + timing.PROMOTION_WAIT + terms.min_hold, _PROMOTED),
+            (self.doubted + max(terms.full_ttl, after_failover), _DOUBTED),
+            (self.promoted + after_failover, _PROMOTED),
         )
 
 
