@@ -98,6 +98,11 @@ class Block:
             return self.stream in _awaiting(_getframe(1))
         return self.task is asyncio.current_task()
 
+    def runs_during_exit(self) -> bool:
+        return (
+            self.state.hold.loop if (task := self.task) is None else task.get_loop()
+        ).is_running()
+
     # A loss
 
     def interrupt(self) -> None:

@@ -31,6 +31,9 @@ class Body(Protocol):
     def interrupt(self) -> None:
         """The lease is lost. Called on the hold's event loop."""
 
+    def runs_during_exit(self) -> bool:
+        """Whether its thread goes on as the process exits. Called on the thread that exits."""
+
 
 class Watcher(Protocol):
     def on_change(self, state: "LeaseState") -> None:
@@ -80,6 +83,10 @@ class LeaseState:
     def guarded(self) -> bool:
         # One on another event loop does not end with the hold's, and must not be released then.
         return bool(self.bodies) and not self.is_away
+
+    @property
+    def runs_during_exit(self) -> bool:
+        return any(body.runs_during_exit() for body in tuple(self.bodies))
 
     @property
     def referenced(self) -> bool:

@@ -39,6 +39,10 @@ class Owner(Protocol):
         """Whether a block is running under the hold."""
 
     @property
+    def runs_during_exit(self) -> bool:
+        """Whether some thread goes on with such a block while the process exits."""
+
+    @property
     def referenced(self) -> bool:
         """Whether the program still refers to the lease, and so may yet release it."""
 
@@ -104,6 +108,10 @@ class Hold(ABC):
     @property
     def guarded(self) -> bool:
         return (owner := self.owner) is not None and owner.guarded
+
+    @property
+    def runs_during_exit(self) -> bool:
+        return (owner := self.owner) is not None and owner.runs_during_exit
 
     @property
     def referenced(self) -> bool:

@@ -59,6 +59,7 @@ LATER_ANSWER = 0.25
 LAST_ANSWER = 0.5  # for the request that ends a wait
 RELEASE_WAIT = 1.0  # how long a caller waits to hear that Redis has let go. Retries go on
 HURRIED_RELEASE_WAIT = 0.1  # the same after a cancel or a loss
+EXIT_REFUSAL_DELAY = 2 * RELEASE_WAIT  # by then Python has stopped daemon threads, silently
 LONG_WAIT = 60.0
 POLL = 0.05  # for a process that may not subscribe
 ALARM_GRID = 0.005

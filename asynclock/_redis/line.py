@@ -6,11 +6,14 @@ from math import inf
 from typing import Protocol
 
 from .._core import clock, timing
+from .._core.terms import Terms
 from .._core.watchdog import Watchdog
 from .transport.link import LAST, NOW, Urgency
 
 
 class Waiter(Protocol):
+    terms: Terms
+
     def look(self, urgency: Urgency) -> None: ...
     def share_outage(self, error: Exception, since: float) -> None: ...
 
@@ -27,8 +30,8 @@ class Line:
     """
 
     __slots__ = (
-        "_alarm", "_on_long_wait", "_renew_at", "_report_at", "_restored_at", "_watchdog", "due",
-        "is_cut_off", "last_place", "ttl", "waiters",
+        "_alarm", "_kinds", "_on_long_wait", "_renew_at", "_report_at", "_restored_at",
+        "_watchdog", "due", "is_cut_off", "last_place", "ttl", "waiters",
     )  # fmt: skip
 
     def __init__(self, watchdog: Watchdog, on_long_wait: Callable[[], None]) -> None:
@@ -37,6 +40,7 @@ class Line:
         self._alarm = self._renew_at = self.due = inf
         self._report_at = clock.now() + timing.LONG_WAIT
         self._restored_at = -inf
+        self._kinds: set[tuple[float, float]] = set()  # of its waiters so far, as a gate sees them
         # Its connection has failed or its renewal is overdue, and no waiter has been answered since
         self.is_cut_off = False
         self.last_place = 0
@@ -50,8 +54,10 @@ class Line:
     def is_led_by(self, waiter: object) -> bool:
         return self.first is waiter
 
-    def add(self, waiter: Waiter, place: int, sent: float, ttl: float) -> None:
-        self.waiters[waiter] = None
+    def add(self, waiter: Waiter, place: int, sent: float) -> None:
+        self.waiters[waiter], terms = None, waiter.terms
+        ttl = terms.ttl
+        self._kinds.add((terms.full_ttl, terms.min_hold))
         if place > self.last_place:
             self.last_place = place
         if ttl < self.ttl or len(self.waiters) == 1:
@@ -93,6 +99,24 @@ class Line:
             for waiter in list(self.waiters):
                 if waiter is not answered:
                     waiter.look(LAST)
+
+    def pass_lead(self, opens_at: Callable[[Terms], float]) -> None:
+        """The first may not ask yet, so one that may ask sooner speaks for all. Places stay."""
+        if len(self._kinds) > 1:
+            leader = self.first
+            kinds = {(w.terms.full_ttl, w.terms.min_hold): w for w in reversed(self.waiters)}
+            soonest = min(leader, *kinds.values(), key=lambda waiter: opens_at(waiter.terms))
+            if soonest is not leader:
+                self.waiters.move_to_end(soonest, last=False)
+                soonest.look(NOW)
+
+    def end_endless_waits(self, error: Exception, outage_since: float) -> None:
+        """A wait with no limit bears an outage for its ttl, however patient the first may be."""
+        lasted = clock.now() - outage_since
+        if lasted >= self.ttl:
+            for waiter in self.waiters:
+                if waiter.terms.wait == inf and lasted >= waiter.terms.ttl:
+                    waiter.share_outage(error, outage_since)
 
     def tick(self, now: float) -> None:
         if now >= self._report_at:

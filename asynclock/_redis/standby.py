@@ -20,7 +20,7 @@ from typing import cast
 from .._core import background, clock, os_threads, telemetry, timing
 from .._core.errors import Loss, LossKind, shorten
 from .._core.group import Group
-from .._core.hold import HELD, LEAVING, Hold
+from .._core.hold import HELD, LEAVING, WAITING, Hold
 from .._core.process_end import at_exit
 from .claim import Claim
 from .session import Session, is_kept
@@ -29,7 +29,6 @@ _STAND_IN_FOR_ALL_AFTER = 1.0  # so that a revoke reaches even a lease that is n
 _STAY_FOR = 0.5
 _LOOK_COST = 2e-6  # for each claim, with room to spare: it keeps the patrol to a small share
 _LOOP_CLOSED = Loss(LossKind.closed, "its event loop was closed")
-_EXITING = Loss(LossKind.closed, "the process is exiting")
 
 
 class Standby:
@@ -90,14 +89,17 @@ class Standby:
                 cover.stand_down()
 
     def release_all(self) -> None:
-        """At exit. A block that a daemon thread is still running is left to expire."""
+        """At exit. A block that another thread is still running is left to expire."""
         with self._lock:
             self._is_exiting = True
             covers = self._covers.copy()
             for session in covers:
                 session.watched = False
-        for cover in covers.values():
-            cover.release_at_exit()
+        claims = [claim for session in covers for claim in _claims_of(session)]
+        # Waiters first, or our own holders would hand over to them.
+        for claim in sorted(claims, key=lambda claim: claim.state is not WAITING):
+            if not claim.runs_during_exit:
+                claim.leave_at_exit()
         limit, pause = clock.now() + timing.RELEASE_WAIT, threading.Event()
         while clock.now() < limit and any(cover.is_releasing for cover in covers.values()):
             pause.wait(0.005)
@@ -154,16 +156,6 @@ class _Cover:
                 stand_in.set_aside()
         return len(claims)
 
-    def release_at_exit(self) -> None:
-        """On the thread that exits."""
-        loop = self._session.loop
-        for claim in _claims_of(self._session):
-            if not (claim.guarded and loop.is_running()):
-                claim.leave_without_loop()
-                claim.lose_without_loop(_EXITING)
-                with suppress(RuntimeError):  # the loop is closed
-                    loop.call_soon_threadsafe(claim.stop_late_block)
-
     @property
     def is_releasing(self) -> bool:
         """Safe from any thread. In this order, since a release moves to a stand-in."""
@@ -196,7 +188,7 @@ class _Cover:
 
     def _release(self, claim: Claim) -> None:
         stand_in = self._stand_ins.get(claim)
-        if stand_in is None or stand_in.state is not LEAVING:
+        if (stand_in is None or stand_in.state is not LEAVING) and not claim.detached:
             if claim.guarded and not claim.standby_release:
                 claim.standby_loss = _LOOP_CLOSED
             claim.standby_release = True
@@ -242,7 +234,7 @@ class _Reporter:
     """The owner of a stand-in."""
 
     leased = referenced = True
-    guarded = False
+    guarded = runs_during_exit = False
 
     def __init__(self, cover: _Cover, claim: Claim) -> None:
         self._cover = cover

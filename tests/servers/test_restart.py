@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from contextlib import suppress
 from datetime import timedelta
 from time import monotonic
@@ -9,6 +10,7 @@ from time import monotonic
 import pytest
 
 from asynclock import Lock, LockUnavailable, Store
+from asynclock._core import timing
 from benchmarks.rig.proxy import Proxy
 from benchmarks.rig.servers import AOF, AOF_ALWAYS, RDB
 from tests.servers.support import enters_after, held_back
@@ -93,6 +95,21 @@ async def test_a_holder_whose_loop_is_blocked_hears_of_a_restart_on_its_machine(
         finally:
             finish.set()
             await blocked
+
+
+async def test_a_pause_of_the_whole_machine_does_not_use_up_the_holders_time_to_object(
+    server, redis, name
+):
+    entry = asyncio.create_task(cycle(Lock(redis, name, wait=0)))
+    while not server.admin.keys("*\0server"):
+        await asyncio.sleep(0)
+    for _ in range(10):  # by now it has read the reply, and waits
+        await asyncio.sleep(0)
+    assert not entry.done()
+    time.sleep(2 * timing.LOCAL_RESTART_WAIT)
+    resumed = monotonic()
+    await entry
+    assert monotonic() - resumed > timing.OVERDUE_AFTER
 
 
 @pytest.mark.parametrize("user", [{}, APP], ids=["with INFO", "INFO denied"])

@@ -3,7 +3,6 @@
 import asyncio
 import sys
 import threading
-from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from itertools import count
@@ -12,10 +11,9 @@ from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from ..._core import background
-from ..._core.errors import LockLost, Loss, LossKind
+from ..._core.errors import Loss, LossKind
 from ..._core.hold import LEAVING, STALLED
 from ..._core.os_threads import Wakeup
-from ..._core.process_end import at_exit
 from ..._core.telemetry import Trace
 from ..exits import Exit, ExitMethod
 from ..lease_state import LeaseState
@@ -25,7 +23,6 @@ from .messenger import OnLost, messenger_of
 _THREAD_ENDED = Loss(
     LossKind.released, "the thread that entered its block ended without leaving it"
 )
-_PROCESS_ENDED = Loss(LossKind.closed, "the process is exiting with its block still open")
 
 
 class Caller:
@@ -58,7 +55,6 @@ class Caller:
 
 
 _entered: ContextVar[tuple["Block", ...]] = ContextVar("asynclock blocks", default=())
-_open: dict["Block", None] = {}
 _threads = threading.local()
 _greenlets: WeakKeyDictionary[object, dict[str, Caller]] = WeakKeyDictionary()
 _entered_by_hand: WeakKeyDictionary[object, list["Block"]] = WeakKeyDictionary()
@@ -93,7 +89,7 @@ class Block:
         self._manager = manager
         self._background = background.current()
         self._span: tuple[Trace, object] | None = None
-        self.thread = threading.get_ident()
+        self._thread = threading.current_thread()
         if paired is not None:
             paired.block = self
             self.watch = ref(paired.wrapper(), lambda _: self.abandon(None))
@@ -107,7 +103,6 @@ class Block:
         self.lease, self.open = lease, True
         _entered.set((*caller.blocks_around(), self))
         caller.blocks.append(self)
-        _open[self] = None
         if self.watch is None:
             _entered_by_hand.setdefault(self._manager, []).append(self)
         self._manager = None
@@ -124,6 +119,10 @@ class Block:
     def interrupt(self) -> None:
         """A thread is not interrupted. The messenger calls `on_lost`."""
 
+    def runs_during_exit(self) -> bool:
+        # Not `is_alive`, which is false after an interrupted join before Python 3.13.
+        return self._thread is not threading.main_thread() and self._thread in threading.enumerate()
+
     def exit(self, error: BaseException | None) -> None:
         """The garbage collector may call this, by closing a generator: on the background thread,
         or once that has stopped. Neither is a place to wait for it."""
@@ -131,7 +130,7 @@ class Block:
             return
         try:
             span, self._span = self._span, None
-            if span and self.thread == threading.get_ident() and self in _entered.get():
+            if span and self._thread is threading.current_thread() and self in _entered.get():
                 span[0].exited(span[1])
             if is_on_background():
                 return self.abandon(None)
@@ -155,7 +154,6 @@ class Block:
         """On the background loop. `wakeup` is set when there is no more to wait for."""
         self.open = False
         self.watch = self.lease = None
-        _open.pop(self, None)
         try:
             if self._let_go(loss) and not self.state.hold.settled:
                 messenger_of(self.state).on_settled, wakeup = wakeup, None
@@ -225,18 +223,3 @@ def _match_by_thread(manager: object) -> Block:
     block = found[-1]
     blocks.remove(block)
     return block
-
-
-def _leave_at_exit() -> None:
-    """Only daemon threads still run, so a block that another has left open, as in a generator, is
-    over."""
-    daemons = {thread.ident for thread in threading.enumerate() if thread.daemon}
-    for block in _open.copy():
-        is_ours = background.current().owns(block.state.hold.loop)  # or it has nothing to release
-        if block.open and is_ours and block.thread not in daemons:
-            block.state.lose(_PROCESS_ENDED)  # a daemon thread may have the generator now
-            with suppress(LockLost):
-                block.exit(None)
-
-
-at_exit(_leave_at_exit)

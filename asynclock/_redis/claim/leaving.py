@@ -141,7 +141,12 @@ class LeavingClaim(BaseClaim):
         if type(reply) is not bytes:
             self._on_failure(reply)
         elif reply == protocol.DETACHED:
-            self.detached, self._may_be_stored, self._detach_for = True, False, 0.0
+            # The exit writes `standby_release` and then reads this, so one sees the other.
+            self.detached = True
+            if self.standby_release:
+                self.detached = False
+                return self._yield_to_standby()
+            self._may_be_stored, self._detach_for = False, 0.0
             self._forget()
         else:
             self.loss, self.error = loss_of(reply), None

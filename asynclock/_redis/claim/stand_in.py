@@ -2,12 +2,15 @@
 
 from contextlib import suppress
 
+from ..._core import timing
 from ..._core.errors import Loss, LossKind
 from ..._core.hold import HELD, LEAVING, LOST, WAITING
 from ..session import Session
+from ..transport.failures import Refused
 from .waiting import WaitingClaim
 
 _FORKED = Loss(LossKind.forked, "it belongs to the process that this one was forked from")
+_EXITING = Loss(LossKind.closed, "the process is exiting")
 _LONG_AGO = 1e-9  # a `standby_deadline` that is not 0, so that `trusted_until` heeds the standby
 
 
@@ -19,7 +22,7 @@ class Claim(WaitingClaim):
     @property
     def is_used(self) -> bool:
         """Whether its release is to start `min_hold`."""
-        return (self._is_used if self.state is LEAVING else self.leased) and not self.detached
+        return self._is_used if self.state is LEAVING else self.leased
 
     def is_renewal_due(self, now: float) -> bool:
         return now >= self._send_at
@@ -59,10 +62,16 @@ class Claim(WaitingClaim):
         with suppress(RuntimeError):  # with no thread to release it, it expires
             self._session.host.watch(self._session)
 
+    def leave_at_exit(self) -> None:
+        self.leave_without_loop()
+        self.lose_without_loop(_EXITING)
+        with suppress(RuntimeError):  # the loop is closed
+            self.loop.call_soon_threadsafe(self._tell_block)
+
     # On its own loop
 
-    def stop_late_block(self) -> None:
-        """The exit saw no block under it, but one may have been just beginning."""
+    def _tell_block(self) -> None:
+        """One may have been just beginning, or be in a generator that another thread reads."""
         if self.guarded:
             self.lose()
 
@@ -73,17 +82,22 @@ class Claim(WaitingClaim):
         self._session.forget(self)
 
     def _yield_to_standby(self) -> None:
-        """Something has called on us since the standby was told to release."""
+        """Something has called on us since the standby took over the end of this claim."""
         if self.loop.is_closed():
             return
-        if self.state is WAITING:  # so the process is exiting, and its caller has nothing to learn
-            self._future, self._ticket = None, b""
+        state = self.state
         self.loss, self._is_used = self.known_loss(), self.is_used
         self.state, self._may_be_stored, self._deadline = LEAVING, False, 0.0
         self._leave_line()
         self.set_aside()
         self.settled = True
-        self._changed()
+        if state is WAITING or self._detach_for:  # which happens only as the process exits
+            self.failure, self._detach_for = Refused(_EXITING.reason), 0.0
+        if state is WAITING:
+            self._ticket = b""  # one that was not resumed stays good
+            self.loop.call_later(timing.EXIT_REFUSAL_DELAY, self._changed)
+        elif state is LEAVING or self.guarded:  # for an acquired lease, the exit is no news
+            self._changed()
 
     def disown(self) -> None:
         """In a forked child: the claim is the parent's, so neither trust nor release it."""

@@ -35,8 +35,8 @@ class WaitingClaim(HoldingClaim):
                 session.host.watch(session)
             except RuntimeError as error:
                 return self.refuse(Unreachable(f"{_NO_STANDBY}: {error}"))
-            if not session.watched:  # the process is exiting, and daemon threads are about to stop
-                return self.set_aside()
+            if not session.watched:  # the process is exiting
+                return self._yield_to_standby()
         self._send(now, LAST)
 
     @property
@@ -46,7 +46,10 @@ class WaitingClaim(HoldingClaim):
     def _send_acquire(self, link: Link, now: float) -> None:
         session, terms = self._session, self.terms
         if terms is not link.open_for and (obstacle := link.obstacle(terms, now)) is not None:
-            return self._on_failure(obstacle)
+            self._on_failure(obstacle)
+            if self._line is not None and self._line.is_led_by(self):
+                self._line.pass_lead(link.gate.opens_at)
+            return
         self._serial += 1
         self._may_be_stored, self._stray_looks = True, session.stray_looks
         if link.may_evict:
@@ -163,7 +166,7 @@ class WaitingClaim(HoldingClaim):
             # The line that we followed has ended, with its alarm, or a push for this one may have
             # come before there was a line to take it.
             self._must_ask_again |= is_following or self._stray_looks != session.stray_looks
-        line.add(self, self._place, self._sent_at, self.terms.ttl)
+        line.add(self, self._place, self._sent_at)
         self._line = line
         return line
 
@@ -186,6 +189,11 @@ class WaitingClaim(HoldingClaim):
             line.set_alarm(0)
         if self.error is not None:
             line.first.share_outage(self.error, self._outage_since)
+
+    def _on_failure(self, error: Exception) -> None:
+        super()._on_failure(error)
+        if self._line is not None and self._line.is_led_by(self):
+            self._line.end_endless_waits(error, self._outage_since)
 
     def share_outage(self, error: Exception, since: float) -> None:
         if self.error is None and self._line is not None and self._line.is_cut_off:

@@ -23,6 +23,7 @@ _FIRST_ROLL_CALL, _LATER_ROLL_CALL = 50, 10  # milliseconds, for which each hold
 _ROLL_CALL_EVERY = 3.0
 _WAS_A_REPLICA = "Redis has been a replica since this connection was opened"
 _LOCAL_START_MATTERS_FOR = 60.0
+_WITNESS_STEPS = 8
 
 
 class Findings(NamedTuple):
@@ -90,7 +91,9 @@ class Examiner:
         missing = [script for script, found in zip(PRELOADED, exist, strict=True) if not found]
         findings, met_ago = await self._conclude(asked_at, replies, missing, inf, is_first=True)
         if met_ago < timing.LOCAL_RESTART_WAIT and self._must_await_witnesses(findings.mark):
-            await asyncio.sleep(timing.LOCAL_RESTART_WAIT - met_ago)
+            # In steps, so that a pause of the whole machine is not taken for the holders' silence.
+            for _ in range(_WITNESS_STEPS):
+                await asyncio.sleep((timing.LOCAL_RESTART_WAIT - met_ago) / _WITNESS_STEPS)
             return await self.look(inf)
         return findings
 
