@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import signal
 import uuid
 from contextlib import ExitStack
@@ -25,6 +26,13 @@ for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP):
 def pytest_configure(config):
     config.addinivalue_line("markers", "server(*args, config): how the `server` fixture starts")
     config.addinivalue_line("markers", "shares_server: for short tests that do theirs no harm")
+
+
+def pytest_runtest_logstart():
+    """A full collection of what pytest and earlier tests keep would pause the process for a third
+    of a second, which to a lock is a stalled holder. So each test collects only its own objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
