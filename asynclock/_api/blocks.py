@@ -99,9 +99,10 @@ class Block:
         return self.task is asyncio.current_task()
 
     def runs_during_exit(self) -> bool:
-        return (
-            self.state.hold.loop if (task := self.task) is None else task.get_loop()
-        ).is_running()
+        return self._loop().is_running()
+
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return self.state.hold.loop if (task := self.task) is None else task.get_loop()
 
     # A loss
 
@@ -248,7 +249,7 @@ class Block:
 
     def exit_collected(self) -> None:
         """Called by the garbage collector, on any thread."""
-        loop = self.state.hold.loop if self.task is None else self.task.get_loop()
+        loop = self._loop()
         if not self.open or sys.is_finalizing() or self.state.forked():
             return
         if loop.is_closed():
