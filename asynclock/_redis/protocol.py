@@ -7,7 +7,7 @@ docs/keys.md describes what is stored.
 import re
 from base64 import b32encode
 from binascii import crc_hqx
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from hashlib import sha1
@@ -228,9 +228,16 @@ def acquire_request(
 
 
 def extend_request(
-    keys: Keys, token: bytes, fence: int, backed: bool, adopt: int, restart_holds: bool
+    lock_key: bytes,
+    find_keys: Callable[[], Keys],
+    token: bytes,
+    fence: int,
+    backed: bool,
+    adopt: int,
+    restart_holds: bool,
 ) -> Request:
-    used = keys.all[: 3 if adopt else 2 if backed else 1]
+    """Most need only the lock key, and finding the others would be a fifth of their cost."""
+    used = find_keys().all[: 3 if adopt else 2] if adopt or backed else (lock_key,)
     agreed = (adopt,) if adopt else (b"",) if restart_holds else ()
     return _request(EXTEND, used, token, fence, *agreed)
 

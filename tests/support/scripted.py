@@ -108,7 +108,9 @@ def release_request(token, fence=0, is_alone=False, ticket=""):
 
 
 def extend_request(token, fence, backed=False, adopt=0, restart_holds=False):
-    return protocol.extend_request(KEYS, token.encode(), fence, backed, adopt, restart_holds)
+    return protocol.extend_request(
+        LOCK, lambda: KEYS, token.encode(), fence, backed, adopt, restart_holds
+    )
 
 
 class Scripted:

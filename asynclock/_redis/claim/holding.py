@@ -30,8 +30,9 @@ class HoldingClaim(LeavingClaim):
         self._offered_fence = self._adopting or self.fence
         # Until a caller has the whole of a group, min_hold and max_hold have not begun.
         request = protocol.extend_request(
-            self._find_keys(), self.token, self.fence, self._backed, self._adopting, not self.leased
-        )
+            self.key, self._find_keys, self.token, self.fence, self._backed, self._adopting,
+            not self.leased,
+        )  # fmt: skip
         self.link, self._sent_at = link, now
         link.post(request, self._on_extend, self.terms.patience, self._redirected)
 
