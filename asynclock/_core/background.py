@@ -14,6 +14,8 @@ from .os_threads import RLock, new_selector, start_thread
 
 T = TypeVar("T")
 
+_real_now = clock.now  # as it is before anything replaces it
+
 
 class Background:
     """An event loop that runs while it has work, and a moment longer.
@@ -118,9 +120,9 @@ class Background:
 
 class _Loop(asyncio.SelectorEventLoop):
     def time(self) -> float:
-        """A program's tests may patch `time.monotonic`. A timer set by one such reading would
+        """Tests may patch `time.monotonic`, or `clock.now`. After one such reading a timer might
         never fire, and the standby would sleep for the rest of the process."""
-        return clock.now()
+        return _real_now()
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
         """Name lookups come here. A thread pool takes no work once the main thread has ended,

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from unittest.mock import patch
 
 import pytest
 from freezegun import freeze_time
@@ -53,9 +54,14 @@ async def test_a_blocked_loop_keeps_its_lease_and_one_warning_names_the_line(loc
     assert not await lock().locked()
 
 
-async def test_the_standby_outlives_a_test_that_freezes_time(lock, rival):
+@pytest.mark.parametrize(
+    "frozen",
+    [lambda: freeze_time("2020-01-01"), lambda: patch("asynclock._core.clock.now", lambda: 0.0)],
+    ids=["freezegun", "our own clock"],
+)
+async def test_the_standby_outlives_a_test_that_freezes_time(lock, rival, frozen):
     async with lock(ttl=TTL) as lease:
-        with freeze_time("2020-01-01"):
+        with frozen():
             assert not threading.Event().wait(0.3)  # the standby sets several timers meanwhile
         assert is_kept_out(rival(wait=2 * TTL))
         lease.check()
