@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import AsyncIterator, Iterable
+from functools import lru_cache
 from math import inf
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from .._core.backend import Backend
 from .._core.snapshot import Snapshot
-from .._core.terms import EXCLUSIVE, Seconds, flag, seconds, terms_of
+from .._core.terms import EXCLUSIVE, Seconds, Terms, flag, seconds, terms_of
+from .._core.timing import SHORTEST_TTL
 from .._redis.protocol import check_prefix
 from .._redis.quorum import QuorumBackend
 from .._redis.store import StoreBackend
@@ -44,7 +46,7 @@ class Servers(StaysInProcess):
         """Raise the `LockUnavailable` that an acquire with this `ttl`, by default that of `Lock`,
         would meet now. For start-up and readiness probes."""
         ttl = min(10, self._backend.longest_ttl) if ttl is None else ttl
-        await self._backend.ready(terms_of(EXCLUSIVE, 0, 1, "", None, ttl, 0, None, 0, 0))
+        await self._backend.ready(_terms_of_probe(seconds("ttl", ttl, SHORTEST_TTL)))
 
     async def aclose(self) -> None:
         """End what this event loop holds or awaits through this store, and through no other.
@@ -145,6 +147,12 @@ def default_backend(deployment: Deployment) -> Backend:
         backend = _default_backends[deployment.key] = StoreBackend(deployment, settings)
         backend.site.default_store = backend
     return backend
+
+
+@lru_cache(16)
+def _terms_of_probe(ttl: float) -> Terms:
+    """Terms are told apart by identity, so new ones for each probe would crowd other caches."""
+    return terms_of(EXCLUSIVE, 0, 1, "", None, ttl, 0, None, 0, 0)
 
 
 def _grace_from_environment(default: float | None) -> float | None:

@@ -117,8 +117,7 @@ class PlainRelease:
         link.post(request, self._on_reply, holder.terms.patience)
 
     def _on_reply(self, reply: Any) -> None:
-        if type(reply) is list:
-            reply = take_pushes(self._session, self._link, reply)
+        reply = take_pushes(self._session, self._link, reply)
         if reply == protocol.RELEASED and self._release is None:
             del self._session.short_cuts[self]
             self._leaving.finish(None, self._session.loop)

@@ -10,6 +10,7 @@ there, copies of the record are put in several slots, and stores use the first t
 
 import asyncio
 import re
+from collections.abc import Awaitable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -205,26 +206,24 @@ async def _begin_epoch(greeting: _Greeting, primary: Primary, location: Location
     epoch = rules.revised(epoch, facts)
     if (await first.replace(known[first], epoch)).epoch == epoch:
         for record in others:
-            try:
-                await record.replace(known[record], epoch)
-            except ReplyError as error:
-                if not has_code(error, "MOVED|ASK"):
-                    raise
+            await _unless_moved(record.replace(known[record], epoch), known[record])
     return confirmation.asked_at
 
 
 async def _reserve(copies: dict[Record, Reading]) -> dict[Record, Reading]:
     """This comes before the epoch is dated, so that no later flush can go unnoticed."""
+    readings = (_unless_moved(record.reserve(known), known) for record, known in copies.items())
+    return dict(zip(copies, await asyncio.gather(*readings), strict=True))
 
-    async def reserve(record: Record) -> Reading:
-        try:
-            return await record.reserve(copies[record])
-        except ReplyError as error:
-            if not has_code(error, "MOVED|ASK"):
-                raise
-            return copies[record]
 
-    return dict(zip(copies, await asyncio.gather(*map(reserve, copies)), strict=True))
+async def _unless_moved(change: Awaitable[Reading], known: Reading) -> Reading:
+    """A copy of the record whose Cluster slot is on another node by now stays as it was known."""
+    try:
+        return await change
+    except ReplyError as error:
+        if not has_code(error, "MOVED|ASK"):
+            raise
+        return known
 
 
 def _seconds(time: Any) -> float:

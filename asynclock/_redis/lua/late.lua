@@ -4,8 +4,7 @@
 -- its last fence, which is the time of its last grant. But if an earlier primary's clock was ahead
 -- of this one's, fences only count up from that one's last, and the name's own holders must tell.
 -- If there are more of those than one script reads, the answer is `if_unread`.
-local function has_had_grant(before, token, if_unread)
-  local last_fence = tonumber(redis.call('GET', fence_key) or 0)
+local function has_had_grant(last_fence, before, token, if_unread)
   if last_fence <= now_us then return last_fence >= before * 1000 end
   local others, cursor = page_of_holders('0')
   for _, other in ipairs(others) do

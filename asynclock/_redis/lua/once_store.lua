@@ -17,10 +17,10 @@ local is_held = claim and claim.state == 'held' and claim.expires >= now
 -- A new primary may lack the claim. The lease then counts for as long as it could be reclaimed.
 if not is_held then
   if before == 0 then return 'gone' end
-  if has_had_grant(before, token, true) then return 'again' end
+  local last_fence = tonumber(redis.call('GET', fence_key) or 0)
+  if has_had_grant(last_fence, before, token, true) then return 'again' end
   -- Under fences from a clock that was ahead, a later run that is over shows only by its success.
-  local is_ahead = tonumber(redis.call('GET', fence_key) or 0) > now_us
-  if is_ahead and redis.call('EXISTS', success_key) == 1 then return 'again' end
+  if last_fence > now_us and redis.call('EXISTS', success_key) == 1 then return 'again' end
 end
 
 -- The DEL comes first for the reason given at update_holder.

@@ -16,7 +16,8 @@ end
 
 local claim = new_claim(token, 'held', fence, now - held_for, 0, '1', terms)
 local may_share = (claim.mode == 'read' and held.mode == 'read') or (tonumber(claim.mode) and tonumber(held.mode or ''))
-if has_had_grant(before, token, not may_share) then return 'again' end
+local last_fence = tonumber(redis.call('GET', fence_key) or 0)
+if has_had_grant(last_fence, before, token, not may_share) then return 'again' end
 
 claim.expires = capped(claim, now + claim.ttl)
 if claim.expires <= now then return 'gone' end
@@ -37,5 +38,5 @@ if not fits(claim) then
 end
 delete_if_emptied()
 add_holder(claim)
-if fence > tonumber(redis.call('GET', fence_key) or 0) then redis.call('SET', fence_key, ARGV[2]) end
+if fence > last_fence then redis.call('SET', fence_key, ARGV[2]) end
 return claim.expires - now
