@@ -1,5 +1,7 @@
 """The short cuts for a first try and a plain release, and how they unfold, driven by hand."""
 
+import asyncio
+
 import pytest
 
 from asynclock._core import timing
@@ -142,3 +144,17 @@ async def test_the_callers_of_a_plain_release_wait_a_second_from_its_sending(ben
     assert not leaving.is_over
     bench.sleep(0.02)
     assert leaving.is_over
+
+
+@pytest.mark.parametrize("is_unfolded", [False, True])
+async def test_after_a_hand_off_on_one_loop_the_new_holder_goes_first(bench, is_unfolded):
+    holder, leaving = bench.grant(), Leaving()
+    (waiter,) = bench.line(1)
+    PlainRelease(bench.session, bench.link, holder, leaving)
+    bench.reply([protocol.RELEASED, b"held %b 1 8 10000" % waiter.token])
+    assert (waiter.holder.fence, leaving.is_over, bench.session.in_use()) == (8, False, True)
+    if is_unfolded:
+        bench.session.unfold()
+    await asyncio.sleep(0)
+    assert (leaving.is_over, leaving.loss, bench.session.in_use()) == (True, None, False)
+    assert bench.out == []

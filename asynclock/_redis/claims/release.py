@@ -20,10 +20,8 @@ from ..transport.failures import NO_ANSWER, Broken, describe, is_migrating, may_
 from ..transport.link import NEXT, NOW, Link
 
 
-def take_pushes(session: Session, link: Link[Visit], reply: Any) -> Any:
-    """A release's reply may carry pushes for its own process. Returns what it says itself."""
-    if type(reply) is not list:
-        return reply
+def take_pushes(session: Session, link: Link[Visit], reply: list[bytes]) -> bytes:
+    """A release's reply carries the pushes for its own process. Returns what it says itself."""
     for push in reply[1:]:
         session.on_push(link, push)
     return reply[0]
@@ -95,7 +93,8 @@ class Release(Errand):
     def on_reply(self, reply: Any) -> None:
         link = self.link
         assert link is not None
-        reply = take_pushes(self.session, link, reply)
+        if type(reply) is list:
+            reply = take_pushes(self.session, link, reply)
         if self.phase is not Phase.ASKING:
             return
         holder = self._holder

@@ -117,8 +117,13 @@ class PlainRelease:
         link.post(request, self._on_reply, holder.terms.patience)
 
     def _on_reply(self, reply: Any) -> None:
-        reply = take_pushes(self._session, self._link, reply)
-        if reply == protocol.RELEASED and self._release is None:
+        if type(reply) is list:
+            # Pushes mean that the name is passing to a waiter of this loop, and the whole queue now
+            # waits for that task. So the task that has released is told one pass of the loop later.
+            # Its further work then overlaps the new holder's round trip, and does not delay it.
+            outcome = take_pushes(self._session, self._link, reply)
+            self._session.loop.call_soon(self._on_reply, outcome)
+        elif reply == protocol.RELEASED and self._release is None:
             del self._session.short_cuts[self]
             self._leaving.finish(None, self._session.loop)
         else:
