@@ -7,8 +7,9 @@ noticed.
 Invariants:
 
 - Once `remaining` has been 0 it stays 0, and the hold is renewed no more.
-- Nothing but the bodies themselves lets go of the hold while there are any. An end from outside is
-  a loss, and the last body to exit lets go.
+- Nothing but the bodies themselves lets go of the hold while any of them can still run. An end from
+  outside is a loss, and the last body to exit lets go. They can run no more once their event loop
+  or their process has ended.
 
 One thread may enter a lease while another releases it. No lock orders the two, since a signal
 handler or a finalizer could meet it. Instead the first adds itself to `bodies` and then reads
@@ -28,8 +29,8 @@ from .._core.errors import LockLost, Loss, LossKind, shorten
 from .._core.hold import EXITING, STALLED, Hold, Leaving, Loop
 from .._core.os_threads import start_callback
 from .._core.telemetry import Trace, log
-from .._core.terms import Seconds, Terms, seconds
-from .request import OnLost, Request, check_ttl
+from .._core.terms import Seconds, Terms, check_ttl, seconds
+from .request import OnLost, Request
 
 _RELEASED = Loss(LossKind.released, "it has been released")
 _DETACHED = Loss(LossKind.detached, "it has been detached")

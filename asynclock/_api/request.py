@@ -25,6 +25,7 @@ from .._core.terms import (
     Seconds,
     Terms,
     check_name,
+    check_ttl,
     flag,
     terms_of,
     trying_once,
@@ -258,11 +259,6 @@ def _listed(api: Api, role: Role) -> str:
     """With those that the class takes as parameters of its own."""
     own = {"Election": ["candidate"], "Semaphore": ["permits"]}.get(role.public_name, [])
     return ", ".join([*own, *api.options_of(role)])
-
-
-def check_ttl(ttl: float, longest: float) -> None:
-    if ttl > longest:
-        raise ValueError(f"ttl ({ttl:g} s) must not exceed restart_grace ({longest:g} s)")
 
 
 def check_client(api: Api, public_name: str, client: object) -> None:

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from .._core.backend import Backend
 from .._core.snapshot import Snapshot
-from .._core.terms import EXCLUSIVE, Seconds, Terms, flag, seconds, terms_of
+from .._core.terms import EXCLUSIVE, Seconds, Terms, check_ttl, flag, seconds, terms_of
 from .._core.timing import SHORTEST_TTL
 from .._redis.protocol import check_prefix
 from .._redis.quorum import QuorumBackend
@@ -43,10 +43,14 @@ class Servers(StaysInProcess):
                 yield snapshot
 
     async def ready(self, *, ttl: Seconds | None = None) -> None:
-        """Raise the `LockUnavailable` that an acquire with this `ttl`, by default that of `Lock`,
-        would meet now. For start-up and readiness probes."""
-        ttl = min(10, self._backend.longest_ttl) if ttl is None else ttl
-        await self._backend.ready(_terms_of_probe(seconds("ttl", ttl, SHORTEST_TTL)))
+        """Raise what an acquire with this `ttl` would meet now. For start-up and readiness probes.
+
+        The default is that of `Lock`, or `restart_grace` if that is shorter.
+        """
+        longest = self._backend.longest_ttl
+        life = seconds("ttl", min(10, longest) if ttl is None else ttl, SHORTEST_TTL)
+        check_ttl(life, longest)
+        await self._backend.ready(_terms_of_probe(life))
 
     async def aclose(self) -> None:
         """End what this event loop holds or awaits through this store, and through no other.

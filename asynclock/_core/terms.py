@@ -69,6 +69,11 @@ def seconds(option: str, value: Seconds, least: float = 0) -> float:
     return float(value)
 
 
+def check_ttl(ttl: float, longest: float) -> None:
+    if ttl > longest:
+        raise ValueError(f"ttl ({ttl:g} s) must not exceed restart_grace ({longest:g} s)")
+
+
 def flag(option: str, value: bool) -> bool:
     """Text from an environment variable would count as true, "false" included."""
     if value not in (True, False):

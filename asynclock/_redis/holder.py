@@ -73,7 +73,7 @@ class Holder(Hold):
     # The renewer writes these.
     deadline: float
     renewed_at: float  # when its last grant or renewal was sent
-    renewed_until: float  # the deadline that this earned, if the primary stays confirmed
+    renewed_until: float  # the deadline that it earned then, if the primary stays confirmed
     is_capped: bool  # max_hold made that shorter than the ttl
     visit: Visit  # which has vouched for the deadline
     vouched_at: float

@@ -273,3 +273,15 @@ def test_an_on_lost_that_cannot_take_the_error_is_refused_at_once():
 def test_no_advice_names_an_option_that_the_class_lacks():
     with pytest.raises(TypeError, match="the options are candidate, ttl"):
         Election(Redis(), "name", blocking_timeout=1)
+
+
+def test_a_name_in_place_of_the_client_is_told_the_order():
+    with pytest.raises(TypeError, match="The client comes first"):
+        Lock("order:42", Redis())
+
+
+async def test_a_probe_refuses_a_ttl_that_a_lock_would(redis):
+    store = Store(redis, restart_grace=5)
+    for refused in lambda: Lock(store, "a", ttl=6).acquire(), lambda: store.ready(ttl=6):
+        with pytest.raises(ValueError, match=r"ttl \(6 s\) must not exceed restart_grace \(5 s\)"):
+            await refused()

@@ -9,8 +9,9 @@
 
 Each of the three that run is a small state machine, driven by replies, pushes and the watchdog.
 None ever awaits, so no cancel can stop it halfway. Each has one request out at a time, so a reply
-always answers the request that it sent last. Every script is safe to repeat, so after any failure
-it simply asks again. `short_cuts` does the two commonest requests without them, and can be skipped.
+always answers the request that it sent last. Every script is safe to repeat, so after a failure
+that may pass it simply asks again. `short_cuts` does the two commonest requests without them, and
+can be skipped.
 
 Invariants
 ----------
@@ -20,4 +21,5 @@ Invariants
 3. A token that Redis may have is always released, or tried to be, before it is forgotten.
 4. A token that has been withdrawn is never used again, so no late release can hit a later grant.
 5. A token asks in one epoch only, so no grant that was made during a grace period is ever used.
+   The exception is a token that resumes a ticket, since the ticket may have been spent on it.
 """

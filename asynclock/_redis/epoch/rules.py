@@ -38,8 +38,8 @@ A holder whose lease is still valid writes its claim to the new primary, and is 
 then on. It leaves a claim behind on the old primary, which is now all that keeps others out there.
 A grant needs a confirmation from at most FRESH_FOR before it (`is_fresh`), so the old primary's
 last grant comes no later than `began + DISAGREEMENT + FRESH_FOR`. A holder may move only if the
-claim that it leaves behind outlasts that (`may_move`). That takes the primary which it leaves to
-be the older one. While clients disagree it may be the newer, so a holder leaves a young epoch only
+claim that it leaves behind outlasts that (`may_move`). This assumes that it is leaving the older
+primary. While clients disagree it may be leaving the newer, so a holder leaves a young epoch only
 for one that has been confirmed since they must all have agreed (`has_outlasted`).
 
 The holder may find a stale claim in its way, and overwrites it. But its request could be delayed

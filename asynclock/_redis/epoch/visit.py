@@ -1,7 +1,7 @@
 """One connection's stay in one epoch.
 
-A visit knows one number that matters, `vouched_at`. It is a time on our clock after which the
-server was confirmed as the primary, and after which this visit was on the roster. Every grant and
+A visit knows one number that matters, `vouched_at`. It is a time on our clock. At that time or
+later, the server was confirmed as the primary, and this visit was on the roster. Every grant and
 every deadline is worked out from it, by `rules`.
 
 Two things move it. A *look* is one round trip on the connection: it checks that the record still

@@ -46,7 +46,7 @@ local function grant(claim)
     redis.call('SET', fence_key, text(claim.fence))
   end
   -- A frozen waiter or a stray request must not get the longer holds: those start on an answer.
-  claim.state = (claim.grace > 0 or claim.min_hold > 0) and 'offered' or 'held'
+  claim.state = (claim.stall_grace > 0 or claim.min_hold > 0) and 'offered' or 'held'
   claim.since = now
   claim.expires = capped(claim, claim.expires)
   add_holder(claim)
@@ -108,7 +108,7 @@ local function drop_expired_holders()
 end
 
 -- Grants from the front while claims fit. Returns nil if nobody is left or the lock is taken
--- whole, and otherwise when to look again for the sake of the first in line.
+-- whole, and otherwise the time at which to look again for the sake of the first in line.
 local function admit_waiters()
   local steps, told = 0, {}
   while steps < STEPS do
@@ -143,8 +143,9 @@ local function bring_alarms_forward(look)
   end
 end
 
--- Moves the queue as far as it can go. Returns when it may next move with no push to say so, or
--- nil if a newcomer need not stand behind anyone. `look_before` is `held.look` as it was loaded.
+-- Moves the queue as far as it can go. Returns the time at which it may next move with no push to
+-- say so, or nil if a newcomer need not stand behind anyone. `look_before` is `held.look` as it was
+-- loaded.
 local function advance(look_before)
   drop_expired_holders()
   local for_first

@@ -1,4 +1,4 @@
--- A claim, and the line of text that stores it. Every script on a name starts with this file.
+-- A claim, and the line of text that stores it. Every script that reads claims includes this.
 -- docs/keys.md describes the format, and protocol.py the requests and replies.
 --
 -- Times are server milliseconds. Every number that a script returns must be an integer, and so
@@ -24,15 +24,15 @@ local function text(number)
 end
 
 -- `mode` is 'exclusive', 'read', or a semaphore's limit. `backed` marks a claim made on a server
--- that may evict keys with a TTL. `grace` is the lock's stall_grace.
+-- that may evict keys with a TTL.
 local function new_claim(token, state, fence, since, expires, serial, terms)
-  local client, mode, ttl, grace, min_hold, max_hold, rest =
+  local client, mode, ttl, stall_grace, min_hold, max_hold, rest =
     terms:match('^([^ ]+) ([^ ]+) (%d+) (%d+) (%d+) (%d+) ()')
   local claim = {
     token = token, state = state, fence = fence + 0, since = since + 0, expires = expires + 0,
     serial = serial, terms = terms, client = client, mode = mode, permits = 1, backed = false,
     is_candidate = terms:byte(rest + 1) ~= 32, -- a name follows the '='
-    ttl = ttl + 0, grace = grace + 0, min_hold = min_hold + 0, max_hold = max_hold + 0,
+    ttl = ttl + 0, stall_grace = stall_grace + 0, min_hold = min_hold + 0, max_hold = max_hold + 0,
   }
   texts[claim.ttl] = ttl
   -- In format asynclock1, whose tokens do not begin with 'n', a NUL is part of the task's name.
@@ -88,14 +88,14 @@ end
 -- Until when a holder keeps others out: for sure, and as long as it stays connected.
 local function hold_ends(claim)
   local state, expires = claim.state, claim.expires
-  if state == 'offered' or (claim.min_hold == 0 and claim.grace == 0) then
+  if state == 'offered' or (claim.min_hold == 0 and claim.stall_grace == 0) then
     return expires, expires
   end
   local floor = state == 'revoked' and 0 or claim.since + claim.min_hold
   if state == 'released' then return floor, floor end
   local sure = math.max(floor, expires)
   if state == 'detached' then return sure, sure end
-  return sure, math.max(sure, capped(claim, expires + claim.grace))
+  return sure, math.max(sure, capped(claim, expires + claim.stall_grace))
 end
 
 -- When a holder may next be gone with no push to say so. Nil if it is gone now.

@@ -69,6 +69,8 @@ def kind_of(client: object, *, for_threads: bool | None = None) -> Kind:
         example = f"{constructor}.from_url(url)"
         advice = ". For a test with no Redis, use asynclock.testing.FakeStore"
     given = f"the class {client.__name__}" if isinstance(client, type) else client_class.__name__
+    if isinstance(client, str) and "://" not in client:
+        advice = ". The client comes first, and then the lock's name"
     if getattr_static(client, "init_app", None):  # Flask's extensions make their client there.
         advice = ". Call its init_app(app) first"
     raise TypeError(f"expected {wanted} client, such as {example}, not {given}{advice}")
