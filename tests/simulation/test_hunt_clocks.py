@@ -1,0 +1,99 @@
+"""A claim that a new primary has inherited bears the times of the old primary's clock."""
+
+from asyncio import sleep
+
+import pytest
+
+from verify.simulate.topologies import Replicated
+
+from .scenes import Actor, briefly, promote, switch_over
+from .support import simulated, until
+
+
+async def with_replica_ahead(world, seconds):
+    """The two clocks run at the same rate, and neither is ever stepped."""
+    offsets = iter([0, seconds])
+    topology = Replicated(world, lambda: world.server(clock_offset=next(offsets)), 1)
+    await topology.synchronized()
+    await (await Actor(world, topology, briefly).inside()).done()
+    await sleep(70)
+    return topology
+
+
+def with_one_replica(world, topology):
+    return lambda _, name, **options: world.api.Lock(
+        world.store(topology, replicas=1), name, **options
+    )
+
+
+@pytest.mark.parametrize("ahead", [0, 5])
+@simulated
+async def test_max_hold_is_not_cut_short_by_a_clock_that_is_ahead(world, ahead):
+    topology = await with_replica_ahead(world, ahead)
+    holder = await Actor(world, topology, max_hold=30).inside()
+    await sleep(1)
+    await switch_over(topology)
+    await holder.done()
+    assert holder.left - holder.entered == pytest.approx(29, abs=0.1)
+
+
+@pytest.mark.parametrize("ahead", [0, 2])
+@simulated
+async def test_max_hold_frees_no_name_under_a_deadline_from_the_old_primary(world, ahead):
+    topology = await with_replica_ahead(world, ahead)
+    holder = await Actor(world, topology, max_hold=10).inside()
+    await sleep(1)
+    await switch_over(topology)
+    await Actor(world, topology).inside()
+    assert not holder.valid
+
+
+@pytest.mark.parametrize("behind", [0, 60])
+@simulated
+async def test_max_hold_is_not_prolonged_by_a_clock_that_is_behind(world, behind):
+    topology = await with_replica_ahead(world, -behind)
+    holder = await Actor(world, topology, max_hold=30).inside()
+    await sleep(1)
+    await switch_over(topology)
+    await holder.done()
+    assert holder.left - holder.entered == pytest.approx(29, abs=0.1)
+
+
+@pytest.mark.parametrize("ahead", [0, 5, -60])
+@simulated
+async def test_min_hold_counts_from_the_grant_on_any_clock(world, ahead):
+    topology = await with_replica_ahead(world, ahead)
+    holder = await Actor(world, topology, lambda: sleep(10), min_hold=30).inside()
+    await sleep(1)
+    await switch_over(topology)
+    rival = await Actor(world, topology).inside()
+    assert rival.entered - holder.entered == pytest.approx(30, abs=0.2)
+
+
+@pytest.mark.parametrize("behind", [0, 600])
+@simulated
+async def test_a_dead_holders_lock_passes_on_under_a_clock_that_is_behind(world, behind):
+    topology = await with_replica_ahead(world, -behind)
+    holder = await Actor(world, topology).inside()
+    await sleep(1)
+    holder.process.kill()
+    topology.primary.stop()
+    await promote(topology)
+    assert (await Actor(world, topology).inside()).waited < 13
+
+
+@pytest.mark.parametrize(("ahead", "is_cut_off"), [(0, True), (3, True), (0, False), (15, False)])
+@simulated
+async def test_a_trusted_replica_whose_clock_is_ahead_keeps_one_holder(world, ahead, is_cut_off):
+    topology = await with_replica_ahead(world, ahead)
+    make = with_one_replica(world, topology)
+    holder = await Actor(world, topology, make=make).inside()
+    await sleep(0.5)
+    if is_cut_off:
+        world.network.partition(holder.process, world.servers[1])
+    topology.primary.stop(silently=True)
+    await promote(topology)
+    world.server().replicate(topology.primary)
+    rival = Actor(world, topology, make=make, wait=20)
+    await until(lambda: rival.entered, at_most=15)
+    assert not (rival.entered and holder.valid)
