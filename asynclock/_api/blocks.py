@@ -55,7 +55,10 @@ class TaskPairing(Pairing):
             self.task = None
         # Whether it is a statement in a coroutine, which ends before its task does.
         self.is_confined = manager is not None and task_inspection.is_coroutine_frame(2)
-        offer.set(ref(self))
+        # No `async with` stands in a plain function. One that looks the exit up means to keep it,
+        # perhaps for many entries, so it must not be tied to the next one.
+        if self.is_confined or manager is None or task_inspection.may_await(2):
+            offer.set(ref(self))
 
     def may_be_for(self, by_hand: list["Block"]) -> bool:
         """Whether it may have been looked up for one of these earlier entries, as it is by
@@ -150,11 +153,6 @@ class Block:
         if running and task is not None and task.get_loop() is self.loop:
             return generator_watch.is_executing(running[-1])
         return task is self.task
-
-    def is_running(self) -> bool:
-        if any((each := weak()) and each.ag_running for weak in self.generators):
-            return True
-        return (task := self.task) is not None and not task.done()
 
     def runs_during_exit(self) -> bool:
         return self.loop.is_running()

@@ -22,6 +22,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from typing import Protocol
 
 from .._core import clock, forks, telemetry, timing
@@ -42,9 +43,6 @@ class Body(Protocol):
 
     def interrupt(self) -> None:
         """The lease is lost. Called on any thread."""
-
-    def is_running(self) -> bool:
-        """False if its task has ended, and no other is in the middle of its generator."""
 
     def runs_during_exit(self) -> bool:
         """Whether its thread goes on as the process exits. Called on the thread that exits."""
@@ -75,6 +73,7 @@ class LeaseState:
     )  # fmt: skip
 
     is_handed_out = True
+    agreed_at = -inf
 
     def __init__(self, request: Request, hold: Hold, trace: Trace | None) -> None:
         self.request = request
@@ -96,10 +95,6 @@ class LeaseState:
     @property
     def has_bodies(self) -> bool:
         return bool(self.bodies)
-
-    @property
-    def has_running_bodies(self) -> bool:
-        return any(body.is_running() for body in tuple(self.bodies))
 
     @property
     def runs_during_exit(self) -> bool:

@@ -100,6 +100,12 @@ def is_coroutine_frame(depth: int) -> bool:
     return AVAILABLE and sys._getframe(depth + 1).f_code.co_flags & inspect.CO_COROUTINE != 0  # noqa: SLF001
 
 
+def may_await(depth: int) -> bool:
+    """False if the caller's caller at this depth is surely no `async def` of either kind."""
+    asynchronous = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+    return not AVAILABLE or sys._getframe(depth + 1).f_code.co_flags & asynchronous != 0  # noqa: SLF001
+
+
 def tasks_awaited(task: Task) -> list[Task]:
     """The tasks that it waits for through `await`, `gather`, `wait_for` or a TaskGroup's exit."""
     awaited = [getattr(task, "_fut_waiter", None)]

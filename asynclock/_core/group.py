@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Awaitable, Iterable
 from contextlib import suppress
 from functools import partial
+from math import inf
 
 from . import clock
 from .errors import Loss
@@ -15,13 +16,14 @@ from .hold import STALLED, Hold, Leaving, Loop
 
 
 class Group(Hold):
-    __slots__ = ("needed", "parts", "proposed_fence")
+    __slots__ = ("agreed_at", "needed", "parts", "proposed_fence")
 
     def __init__(self, needed: int, loop: Loop) -> None:
         self._endings, self.loss, self.leaving = [], None, None
         self.fence, self.loop, self.owner = 0, loop, None
         self.needed = needed
         self.proposed_fence = 0  # which becomes `fence` once enough parts have it
+        self.agreed_at = -inf
         self.parts: list[Hold] = []  # changed only on `loop`. Other threads copy it in one step.
 
     def add(self, part: Hold) -> None:
@@ -59,7 +61,7 @@ class Group(Hold):
     async def adopt(self, fence: int) -> bool:
         self.proposed_fence = fence
         if await self._enough_of(part.adopt(fence) for part in self.parts):
-            self.fence = fence
+            self.fence, self.agreed_at = fence, clock.now()
         return self.fence == fence
 
     async def extend(self) -> None:
@@ -120,10 +122,6 @@ class Group(Hold):
     @property
     def has_bodies(self) -> bool:
         return (owner := self.owner) is not None and owner.has_bodies
-
-    @property
-    def has_running_bodies(self) -> bool:
-        return (owner := self.owner) is not None and owner.has_running_bodies
 
     @property
     def runs_during_exit(self) -> bool:

@@ -36,12 +36,12 @@ class Owner(Protocol):
         """Whether a caller has been given the lease."""
 
     @property
-    def has_bodies(self) -> bool:
-        """Whether a block is open under it."""
+    def agreed_at(self) -> float:
+        """When a group agreed on its fence. Minus infinity before that, and for a lease."""
 
     @property
-    def has_running_bodies(self) -> bool:
-        """Whether the task or the generator of such a block is still at work."""
+    def has_bodies(self) -> bool:
+        """Whether a block is open under it."""
 
     @property
     def runs_during_exit(self) -> bool:

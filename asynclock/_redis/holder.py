@@ -111,6 +111,11 @@ class Holder(Hold):
         if deadline > self.deadline:
             self.deadline = deadline
 
+    @property
+    def held_since(self) -> float:
+        """When min_hold and max_hold began. In a group, that is when all of it was held."""
+        return max(self.granted_at, -inf if (owner := self.owner) is None else owner.agreed_at)
+
     def trusted_until(self) -> float:
         return 0.0 if self._endings else self.deadline
 

@@ -269,14 +269,15 @@ def extend_request(
     fence: int,
     terms: bytes,
     adopt: int,
-    restarts_holds: bool,
+    held_for: float | None,
 ) -> Request:
     """`keys` are those of `extend_keys`, and empty `terms` leave the record's as they are.
 
-    `adopt` is a fence to take in place of `fence`, or 0. Until a caller has the whole of a group,
-    each extension `restarts_holds`, since min_hold and max_hold have not begun.
+    `adopt` is a fence to take in place of `fence`, or 0. `held_for` says for how long min_hold and
+    max_hold have been running, and None leaves that to the record.
     """
-    return script_request(EXTEND, keys, token, fence, terms, adopt or b"", b"1" * restarts_holds)
+    age = b"" if held_for is None else milliseconds(held_for)
+    return script_request(EXTEND, keys, token, fence, terms, adopt or b"", age)
 
 
 def extend_keys(prefix: bytes, name: str, backed: bool, adopts: bool) -> tuple[bytes, ...]:

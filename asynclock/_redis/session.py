@@ -184,7 +184,8 @@ class _Call:
 
 
 def _is_in_use(holder: Holder) -> bool:
-    return (owner := holder.owner) is not None and owner.has_running_bodies
+    """A block that is open may be running, even if the task that entered it has ended."""
+    return (owner := holder.owner) is not None and owner.has_bodies
 
 
 def _let_go(link: Link[Visit], wire: Wire) -> None:

@@ -185,7 +185,7 @@ class StoreBackend(Backend):
     async def adopt(self, holder: Holder, fence: int) -> bool:
         holder.agreed_fence = fence
         keys = protocol.extend_keys(self.prefix, holder.name, holder.is_backed, adopts=True)
-        request = protocol.extend_request(keys, holder.token, holder.fence, b"", fence, True)
+        request = protocol.extend_request(keys, holder.token, holder.fence, b"", fence, 0)
 
         async def ask(session: Session) -> bool:
             reply = await session.call(holder.key, request, may_repeat=True)

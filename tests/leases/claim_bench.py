@@ -155,7 +155,7 @@ class Bench:
         self.begin(**options)
         self.reply(7)
         holder = self.waiter.holder
-        holder.owner = SimpleNamespace(is_handed_out=True, on_lost=lambda _: None)
+        holder.owner = SimpleNamespace(is_handed_out=True, agreed_at=-inf, on_lost=lambda _: None)
         return holder
 
     def hold(self, **options):

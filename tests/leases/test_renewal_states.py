@@ -1,5 +1,6 @@
 """A renewal, driven by hand: when it renews, how it moves, and how it ends."""
 
+from math import inf
 from unittest.mock import Mock
 
 import pytest
@@ -70,7 +71,7 @@ async def test_a_grant_that_no_caller_has_received_is_not_renewed_until_one_has(
     assert bench.out == [scripts.EXTEND]
 
 
-@pytest.mark.parametrize(("is_handed_out", "restarts"), [(True, b""), (False, b"1")])
+@pytest.mark.parametrize(("is_handed_out", "restarts"), [(True, b""), (False, b"0")])
 async def test_min_hold_and_max_hold_start_afresh_until_a_caller_has_it(
     bench, is_handed_out, restarts
 ):
@@ -524,3 +525,24 @@ async def test_a_holder_that_redis_has_refused_stays_connected_for_a_ttl_from_th
     assert (len(bench.urgencies), bench.out) == (1, [])
     bench.sleep(1.01)
     assert not bench.session.in_use()
+
+
+@pytest.mark.parametrize(("agreed_at", "held_for"), [(-inf, b"3000"), (1001, b"2000")])
+async def test_a_move_says_how_long_the_limits_have_been_running(bench, agreed_at, held_for):
+    holder = bench.hold(max_hold=60)
+    holder.owner.agreed_at = agreed_at
+    bench.connect("second")
+    bench.pass_time(3)
+    bench.renewal.tick(bench.now)
+    assert bench.reply(protocol.GONE).arguments[-1] == held_for
+    assert (bench.out, bench.sent[0].arguments[-1]) == ([scripts.RECLAIM], held_for)
+
+
+async def test_a_move_leaves_enough_of_max_hold_for_the_deadline(bench):
+    """As when a request that restarted the limits was delayed on its way to the old primary."""
+    holder = bench.hold(max_hold=12)
+    holder.deadline = 1013
+    bench.connect("second")
+    bench.pass_time(3)
+    bench.renewal.tick(bench.now)
+    assert bench.sent[0].arguments[-1] == b"1000"  # so that the claim may last until 1014

@@ -206,6 +206,12 @@ def test_a_grant_that_max_hold_cuts_short_says_so(name):
     assert name.send(extend_request("na.1", FIRST)) == 7000
 
 
+def test_an_extension_may_say_how_long_max_hold_has_been_running(name):
+    name.hold("na.1", max_hold=12_000)
+    assert name.send(extend_request("na.1", FIRST, held_for=4)) == 8000
+    assert name.send(extend_request("na.1", FIRST)) == 8000
+
+
 def test_a_ticket_is_good_only_for_a_detached_hold(name):
     name.hold("na.1")
     assert name.ask("nb.1", ticket="na.1") == ENDED

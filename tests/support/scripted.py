@@ -108,10 +108,10 @@ def release_request(token, fence=0, is_alone=False, ticket="", client=None):
     return protocol.release_request(KEYS, token.encode(), fence, is_alone, ticket.encode(), client)
 
 
-def extend_request(token, fence, backed=False, adopt=0, restart_holds=False):
+def extend_request(token, fence, backed=False, adopt=0, restart_holds=False, held_for=None):
     keys = protocol.extend_keys(PREFIX, NAME, backed, bool(adopt))
-    restarts = restart_holds or bool(adopt)
-    return protocol.extend_request(keys, token.encode(), fence, b"", adopt, restarts)
+    held_for = 0 if restart_holds or adopt else held_for
+    return protocol.extend_request(keys, token.encode(), fence, b"", adopt, held_for)
 
 
 class Scripted:

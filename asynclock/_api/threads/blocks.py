@@ -170,9 +170,6 @@ class Block:
     def interrupt(self) -> None:
         """A thread is not interrupted. The lease calls `on_lost`."""
 
-    def is_running(self) -> bool:
-        return True
-
     def ends_with(self, loop: object) -> bool:
         return False
 

@@ -67,9 +67,8 @@ class Renewal(Errand):
             on_done()
             return
         if holder.terms.max_hold < inf:
-            self.terms = replace(
-                self.terms, max_hold=now - holder.granted_at + holder.terms.max_hold
-            )
+            max_hold = now - holder.held_since + holder.terms.max_hold
+            self.terms = replace(self.terms, max_hold=max_hold)
         self._askers += (on_done,)
         if self.phase is Phase.RESTING:
             self._send(now)
@@ -147,16 +146,14 @@ class Renewal(Errand):
         holder.is_backed |= link.visit.may_evict
         fence, agreed = holder.fence, holder.agreed_fence
         adopts = agreed not in (0, fence)
-        is_handed_out = holder.owner is not None and holder.owner.is_handed_out
+        held_for: float | None = None
+        if holder.owner is None or not holder.owner.is_handed_out:
+            held_for = 0  # Until a caller has the whole of a group, its limits have not begun.
+        elif link.visit.epoch.id != holder.visit.epoch.id:
+            held_for = self._held_for(now)  # A claim that it finds there is dated by another clock.
         keys = protocol.extend_keys(session.prefix, holder.name, holder.is_backed, adopts)
-        request = protocol.extend_request(
-            keys,
-            holder.token,
-            fence,
-            self._stored_terms(link),
-            agreed if adopts else 0,
-            restarts_holds=not is_handed_out,
-        )
+        terms, adopt = self._stored_terms(link), agreed if adopts else 0
+        request = protocol.extend_request(keys, holder.token, fence, terms, adopt, held_for)
         self._post(carrier, request, self._on_extended, now, agreed)
 
     def _send_reclaim(self, link: Link[Visit], now: float) -> None:
@@ -167,10 +164,17 @@ class Renewal(Errand):
             agreed or holder.fence,
             self._stored_terms(link),
             link.visit.reclaim_before(holder.key),
-            now - holder.granted_at,
+            self._held_for(now),
         )
         was_open = bool(link.visit.epoch.opened)
         self._post(link, request, lambda reply: self._on_reclaimed(reply, was_open), now, agreed)
+
+    def _held_for(self, now: float) -> float:
+        """For how long its limits have been running, as a new primary is told. A deadline never
+        moves back, so this always leaves enough of max_hold for the deadline and its margin."""
+        holder = self._holder
+        needed = holder.deadline + self.terms.margin - now
+        return max(min(now - holder.held_since, self.terms.max_hold - needed), 0)
 
     def _stored_terms(self, link: Link[Visit]) -> bytes:
         """They name our client, whose connection shows whether the holder's process is there."""

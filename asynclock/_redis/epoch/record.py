@@ -147,14 +147,14 @@ class Record:
 
 def reading_of(state: bytes | None, stored: bytes | None, now: float, sent: float) -> Reading:
     version, confirmed, *_ = (state or _NO_STATE).split(b" ")
-    epoch = _decode(stored) if state else None
+    epoch = _decode(stored) if state and stored else None
     return Reading(epoch, version, int(confirmed) / 1000, now, sent, clock.now())
 
 
-def _decode(stored: bytes | None) -> Epoch | None:
+def _decode(stored: bytes) -> Epoch | None:
     """A later release may add fields. What cannot be read is no record."""
     try:
-        everything = json.loads(stored or b"")
+        everything = json.loads(stored)
         fields = {name: everything[name] for name in Epoch.__dataclass_fields__}
         if fields["inherited"] is not None:
             epoch_id, confirmed, spans = fields["inherited"]

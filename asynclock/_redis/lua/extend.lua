@@ -5,7 +5,7 @@
 -- or servers. protocol.extend_request explains the arguments.
 
 local token, fence, terms, agreed = ARGV[1], tonumber(ARGV[2]), ARGV[3], ARGV[4]
-local adopted, restarts_holds = tonumber(agreed), ARGV[5] == '1'
+local adopted, held_for = tonumber(agreed), tonumber(ARGV[5])
 
 if load_holders() then return 'gone' end
 local claim = find_holder(token)
@@ -18,7 +18,7 @@ if terms ~= '' and terms ~= claim.terms then
   claim = new_claim(token, 'held', claim.fence, claim.since, 0, claim.serial, terms)
 end
 claim.fence = adopted or fence
-if restarts_holds then claim.since = now end
+if held_for then claim.since = now - held_for end
 claim.expires = capped(claim, now + claim.ttl)
 update_holder(claim)
 if adopted and claim.fence > tonumber(redis.call('GET', fence_key) or 0) then

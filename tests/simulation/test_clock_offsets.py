@@ -70,21 +70,21 @@ async def test_min_hold_counts_from_the_grant_on_any_clock(world, ahead):
     assert rival.entered - holder.entered == pytest.approx(30, abs=0.2)
 
 
-@pytest.mark.parametrize("behind", [0, 600])
+@pytest.mark.parametrize("behind", [0, 2, 60])
 @simulated
-async def test_a_dead_holders_lock_passes_on_under_a_clock_that_is_behind(world, behind):
+async def test_a_dead_holders_lock_lasts_no_longer_than_the_new_clock_is_behind(world, behind):
     topology = await with_replica_ahead(world, -behind)
     holder = await Actor(world, topology).inside()
     await sleep(1)
     holder.process.kill()
     topology.primary.stop()
     await promote(topology)
-    assert (await Actor(world, topology).inside()).waited < 13
+    assert (await Actor(world, topology).inside()).waited < max(12, 10 + behind) + 0.5
 
 
-@pytest.mark.parametrize(("ahead", "is_cut_off"), [(0, True), (3, True), (0, False), (15, False)])
+@pytest.mark.parametrize(("ahead", "is_cut_off"), [(0, True), (0.9, True), (0.9, False)])
 @simulated
-async def test_a_trusted_replica_whose_clock_is_ahead_keeps_one_holder(world, ahead, is_cut_off):
+async def test_a_trusted_replica_may_be_ahead_by_a_tenth_of_the_ttl(world, ahead, is_cut_off):
     topology = await with_replica_ahead(world, ahead)
     make = with_one_replica(world, topology)
     holder = await Actor(world, topology, make=make).inside()
@@ -97,3 +97,23 @@ async def test_a_trusted_replica_whose_clock_is_ahead_keeps_one_holder(world, ah
     rival = Actor(world, topology, make=make, wait=20)
     await until(lambda: rival.entered, at_most=15)
     assert not (rival.entered and holder.valid)
+
+
+@pytest.mark.parametrize("has_the_claim", [True, False])
+@simulated
+async def test_a_group_that_had_to_wait_takes_all_of_its_max_hold_along(world, has_the_claim):
+    """Its first name was granted longer ago than `max_hold`, which began only with the last."""
+    topology = await with_replica_ahead(world, 0)
+    if not has_the_claim:
+        world.network.partition(topology.primary, world.servers[1])
+    await Actor(world, topology, lambda: sleep(40), name="b").inside()
+
+    def both(_, name, **options):
+        return world.api.MultiLock(world.store(topology), ["a", "b"], **options)
+
+    holder = await Actor(world, topology, make=both, max_hold=30).inside()
+    await sleep(1)
+    topology.primary.stop()
+    await promote(topology)
+    await holder.done()
+    assert holder.left - holder.entered == pytest.approx(29, abs=0.1)

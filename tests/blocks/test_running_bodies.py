@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import AsyncExitStack
 
-from asynclock import Lock, Semaphore, sync
+from asynclock import Lock, Semaphore
 from tests.support.actors import LONG
 
 
@@ -105,13 +105,3 @@ async def test_a_loss_stops_the_body_and_not_the_task_that_kept_the_exit_method(
         task.cancel()
     await asyncio.gather(starter, *bodies, return_exceptions=True)
     assert stopped == {"starter": False, "body": True}
-
-
-def test_a_threads_exit_method_that_is_kept_does_not_end_the_outer_entry(server, name):
-    permits = sync.Semaphore(server.admin, name, 2, ttl=LONG)
-    enter, leave = permits.__enter__, permits.__exit__
-    outer, inner = enter(), enter()
-    leave(None, None, None)
-    held = {"outer": outer.remaining > 0, "inner": inner.remaining > 0}
-    leave(None, None, None)
-    assert held == {"outer": True, "inner": False}
