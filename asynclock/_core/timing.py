@@ -42,6 +42,7 @@ EARLY_RENEWER_TTL = 2.0  # under this ttl, the renewer connects before there is 
 # Connections
 CONNECT_TIMEOUT = 5.0  # where the client sets none
 LINK_TICK = 0.25
+LONGEST_DIAL_PAUSE = 0.75  # A holder cannot afford longer, however slow the last dial was.
 CLOSE_IDLE_AFTER = 90.0
 PING_EVERY = 10.0
 STALE_AFTER = 7.0  # a connection is replaced if its event loop has not run for this long

@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, starmap
 from math import inf
 from typing import NamedTuple, TypeVar
 
@@ -25,6 +25,7 @@ V = TypeVar("V")
 WireOf = Callable[[Address], Wire | None]  # a connection to this node that is open already
 
 _ASKED_AT_ONCE = 4
+_MOST_ASKED = 16
 _GONE_NODES_KEPT = 8
 _STRAGGLERS = 0.1
 _VOTING_PRIMARIES = 3  # with fewer, a majority of them cannot outvote one that is deposed
@@ -49,6 +50,7 @@ class ClusterMap:
         self.replicas: dict[Address, list[Address]] = {}
         self.suspects: set[Address] = set()
         self.seen = dict.fromkeys(cluster.seeds)  # every node, the latest to be listed last
+        self._refreshed_at = -inf
 
     def remap(self, address: Address, asked: Address) -> Address:
         """A node that does not know its own host is at the one where it was reached."""
@@ -67,13 +69,23 @@ class ClusterMap:
         return view
 
     async def views(
-        self, nodes: list[Address], enough: int, linger: float, wire_of: WireOf = lambda _: None
+        self,
+        nodes: list[Address],
+        enough: int,
+        linger: float,
+        wire_of: WireOf = lambda _: None,
+        stagger: float = 0,
     ) -> _Views:
-        """Ask several nodes at once. Returns `linger` after `enough` have answered, or raises."""
+        """Ask several nodes. Returns `linger` after `enough` have answered, or raises.
+
+        They are asked at once, or else a few more every `stagger` seconds.
+        """
         views: _Views = {}
         failures: list[Exception] = []
 
-        async def ask(node: Address) -> None:
+        async def ask(number: int, node: Address) -> None:
+            if delay := number // _ASKED_AT_ONCE * stagger:
+                await asyncio.sleep(delay)
             try:
                 views[node] = await self.view_of(node, wire_of(node))
                 is_decided = len(views) == enough
@@ -85,20 +97,33 @@ class ClusterMap:
 
         with suppress(TimeoutError):
             async with asyncio.timeout(None if enough else linger) as limit:
-                await asyncio.gather(*map(ask, nodes))
+                await asyncio.gather(*starmap(ask, enumerate(nodes)))
         if len(views) < enough:
             raise failures[-1] if failures else Unreachable("there is no Cluster node to ask")
         return views
 
     async def refresh(self) -> None:
-        """Take the first answer from a few nodes. If it is stale, a MOVED or a failure follows."""
+        """Take the first answer that comes. If it is stale, a MOVED or a failure follows.
+
+        Nodes that are silent hold up no others, since more are asked for as long as none answers.
+        """
         replicas = (node for nodes in self.replicas.values() for node in nodes)
         nodes = list(dict.fromkeys([*self.replicas, *replicas, *self.cluster.seeds]))
-        nodes = clock.random.sample(nodes, min(len(nodes), _ASKED_AT_ONCE))
+        nodes = clock.random.sample(nodes, min(len(nodes), _MOST_ASKED))
         suspects = set(self.suspects)
         async with asyncio.timeout(self.knowledge.connect_timeout):
-            self.take(next(iter((await self.views(nodes, 1, linger=0)).values())))
+            views = await self.views(nodes, 1, linger=0, stagger=timing.LINK_TICK)
+        self.take(next(iter(views.values())))
+        self._refreshed_at = clock.now()
         self.suspects -= suspects
+
+    async def settle_doubts(self) -> None:
+        """Refresh it, unless that has just been done. Holders dial a node that refuses them twenty
+        times a second, and the other nodes must not be asked each time."""
+        if clock.now() < self._refreshed_at + timing.LINK_TICK:
+            self.suspects.clear()
+        else:
+            await self.refresh()
 
     def take(self, view: list[_Range]) -> None:
         for slots, primary, _ in view:
@@ -139,7 +164,7 @@ class ClusterPrimary(Primary):
         # has been replaced.
         if self._address in self._map.suspects:
             with suppress(Exception):
-                await self._map.refresh()
+                await self._map.settle_doubts()
             if self._address not in self._map.replicas and self._address not in self._map.owners:
                 raise Deposed("this Cluster node serves no slot")
         slots, first = [], 0
@@ -273,7 +298,7 @@ class ClusterRouter(Router[V]):
         outcome: Exception = OPENED
         try:
             if self._parked:
-                await self._map.refresh()
+                await self._map.settle_doubts()
         except Exception as error:
             outcome = self._map.knowledge.failure(error)
         self._unpark(outcome)

@@ -108,7 +108,8 @@ class Link(Generic[V]):
         # has just come back or the address has moved, it starts beside the first.
         knowledge = primary.knowledge
         if knowledge.dial_time is not None:
-            self._dial_pause = max(timing.LINK_TICK, 3 * knowledge.dial_time)
+            usual = max(timing.LINK_TICK, 3 * knowledge.dial_time)
+            self._dial_pause = min(usual, timing.LONGEST_DIAL_PAUSE)
         else:
             self._dial_pause = knowledge.connect_timeout if primary.is_at_one_address else 1
         self._dial_again_at = self.used_at + self._dial_pause
