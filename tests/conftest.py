@@ -12,7 +12,7 @@ from asynclock import Lock, Store
 from asynclock._api import stores
 from asynclock._redis import renewer
 from tests.support.actors import LONG, cycle
-from tests.support.programs import python_path
+from tests.support.processes import python_path
 from verify.rig.proxy import Proxy
 from verify.rig.servers import Server
 
@@ -73,10 +73,9 @@ def no_grace_period(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def quick_start(request, monkeypatch):
-    """See tests/support/quick_start. What is measured or type-checked starts as a user's would,
-    and so does a program whose end is what is tested."""
+    """See tests/support/quick_start and tests/support/processes.py. What is measured or
+    type-checked starts as a user's would."""
     is_plain = request.path.parent.name in ("measuring", "simulation", "typing")
-    is_plain |= request.path.stem in ("test_exit", "test_finalizers", "test_lifetime")
     if not (is_plain or request.node.get_closest_marker("plain_start")):
         inherited = filter(None, [os.environ.get("PYTHONPATH")])
         monkeypatch.setenv("PYTHONPATH", python_path(*inherited))

@@ -15,8 +15,9 @@ from subprocess import DEVNULL, PIPE
 
 import pytest
 
-from tests.support.programs import python_path
-from verify.rig.servers import Child, until
+from tests.support.processes import ROOT, Child, python_path, state
+from verify.rig import servers
+from verify.rig.servers import until
 
 COMMAND = [sys.executable, "-m", "asynclock"]
 PROGRAM = [sys.executable, "-I", "-S", str(Path(__file__).with_name("program.py"))]
@@ -33,7 +34,7 @@ class Cli(ExitStack):
         self.directory = directory
         self.env = {"PATH": os.environ["PATH"], "LANG": "C.UTF-8", "TERM": "xterm"}
         self.env |= {"PYTHONWARNINGS": "error", "REDIS_URL": url}
-        self.env["PYTHONPATH"] = python_path(Path(__file__).parents[2])
+        self.env["PYTHONPATH"] = python_path(ROOT)
 
     def __call__(self, *args, env=None, input=None, **options):
         process = self.start(*args, env=env, stdin=PIPE, **options)
@@ -41,10 +42,14 @@ class Cli(ExitStack):
         return subprocess.CompletedProcess(args, process.returncode, out, err)
 
     def start(self, *args, env=None, command=COMMAND, **options):
-        """A `Popen` that leads a session and a process group of its own."""
+        """A `Popen` that leads a session and a process group of its own.
+
+        It is forked, unless it has an `env` or a `command` of its own, which may bear on imports.
+        """
         options = {"stdin": DEVNULL, "stdout": PIPE, "stderr": PIPE, "text": True, **options}
+        start = Child if command is COMMAND and not env else servers.Child
         env = {**self.env, **(env or {})}
-        child = Child([*command, *map(str, args)], env=env, cwd=self.directory, **options)
+        child = start([*command, *map(str, args)], env=env, cwd=self.directory, **options)
         self.enter_context(child.process)
         self.callback(child.kill)
         return child.process
@@ -74,12 +79,6 @@ def one_line(result, status):
     assert (result.returncode, result.stdout) == (status, ""), result
     assert re.fullmatch(r"asynclock: .+\n", result.stderr), result.stderr
     return result.stderr
-
-
-def state(pid):
-    """The first letter of what `ps` says, or "" if there is no such process."""
-    result = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
-    return result.stdout.strip()[:1]
 
 
 def alive(pid):

@@ -7,7 +7,8 @@ import termios
 import pytest
 
 from asynclock import Lock
-from tests.cli.support import LOST, Terminal, alive, state
+from tests.cli.support import LOST, Terminal, alive
+from tests.support.processes import state
 from verify.rig.proxy import Proxy
 from verify.rig.servers import until
 

@@ -17,6 +17,7 @@ from asynclock._redis.transport.failures import Broken
 from asynclock._redis.transport.stream import ReplyError
 from asynclock._redis.transport.wire import Brief
 from tests.connections.adapter_support import connections_to, dialed, tls_server
+from tests.support.processes import Popen
 from verify.rig.servers import Server, until
 
 LOOPS = {"asyncio": asyncio.new_event_loop, "uvloop": uvloop.new_event_loop}
@@ -171,7 +172,7 @@ def check_that_it_hangs_up_silently(loop, endpoint, program):
     source = PROLOGUE.format(loop=loop, options=endpoint.options) + program
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     command = [sys.executable, "-W", "always::ResourceWarning", "-c", source]
-    with subprocess.Popen(command, text=True, **pipes) as process:
+    with Popen(command, text=True, **pipes) as process:
         assert process.stdout.readline() == "paused\n", process.communicate()
         until(lambda: connections_to(endpoint.server) == 0)
         printed, errors = process.communicate()

@@ -2,7 +2,6 @@
 
 import os
 import re
-import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ import httpx2
 from prometheus_client.parser import text_string_to_metric_families
 
 from asynclock import Election
+from tests.support.processes import Popen
 from tests.support.waiting import eventually
 from verify.rig.servers import free_port
 
@@ -33,7 +33,7 @@ async def test_the_example_serves_every_metric_and_label_that_the_alerts_use(ser
     port, samples = free_port(), []
     environment = {**os.environ, "REDIS_URL": server.url, "PORT": str(port)}
     program = [sys.executable, DOCS / "examples/prometheus_metrics.py"]
-    with subprocess.Popen(program, env=environment) as child:
+    with Popen(program, env=environment) as child:
         try:
             async with httpx2.AsyncClient(trust_env=False) as http:
                 await eventually(stuck)

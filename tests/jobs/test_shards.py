@@ -16,8 +16,8 @@ from asynclock.testing import FakeStore
 from tests.contract.conftest import shared_cluster, shared_sentinels  # noqa: F401
 from tests.jobs.shard_members import fleet_of
 from tests.support.actors import LONG, soon
+from tests.support.processes import Child
 from tests.support.waiting import eventually, queued
-from verify.rig.servers import Child
 from verify.rig.topologies import SentinelGroup
 
 evicting = pytest.mark.server("--maxmemory", "8mb", "--maxmemory-policy", "volatile-lru")

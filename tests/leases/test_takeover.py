@@ -11,9 +11,9 @@ import pytest
 from asynclock import Lock, LockTimeout
 from tests.leases import holder as program
 from tests.support.actors import cycle
+from tests.support.processes import Child
 from tests.support.steps import join_queue, renewed
 from tests.support.waiting import eventually, queued
-from verify.rig.servers import Child
 
 FOR_EVER = 600
 

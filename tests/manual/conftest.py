@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from tests.manual.test_packaging import ROOT, python
-from verify.rig.servers import Child
+from tests.support.processes import Child
 
 
 @pytest.fixture

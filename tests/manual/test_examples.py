@@ -13,8 +13,9 @@ import pytest
 from asynclock import Lock
 from tests.integrations.serving import client_for
 from tests.manual.test_packaging import ROOT, python
+from tests.support.processes import Child
 from tests.support.waiting import eventually
-from verify.rig.servers import Child, free_port
+from verify.rig.servers import free_port
 
 EXAMPLES = ROOT / "docs/examples"
 

@@ -1,10 +1,11 @@
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support.processes import run
 
 ROOT = Path(__file__).parents[2]
 EXTRAS = ["opentelemetry", "fakeredis", "lupa", "typer", "rich", "fastapi", "starlette", "aiohttp"]
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.plain_start
 
 def python(*arguments, check=True, **options):
     command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, **options)
+    result = run(command, **options)
     assert not (check and result.returncode), result.stdout + result.stderr
     return result
 

@@ -51,6 +51,7 @@ def managed(stack):
     return {"REDIS_URL": f"rediss://:secret@{route.host}:{route.port}", "SSL_CERT_FILE": str(ca)}
 
 
+@pytest.mark.plain_start
 def test_it_runs_silently_on_a_new_local_server(server):
     assert log_of_example({"REDIS_URL": server.url}) == ""
 

@@ -18,7 +18,7 @@ from asynclock import Lock
 from tests.manual.test_packaging import ROOT, python
 from tests.matrix import supplies
 from tests.support.postgres import postgres
-from tests.support.programs import python_path
+from tests.support.processes import python_path
 from tests.support.waiting import eventually
 from verify.rig.servers import until
 

@@ -5,6 +5,7 @@ import sys
 from contextlib import contextmanager, suppress
 from textwrap import dedent
 
+from tests.support.processes import Popen
 from verify.rig.servers import until
 
 # What is put in `late` is an exit handler that was registered before the import.
@@ -27,7 +28,7 @@ def pause(text):
 """
 
 
-class Child(subprocess.Popen):
+class Child(Popen):
     def hear(self):
         line = self.stdout.readline()
         assert line, self.stderr.read()

@@ -17,6 +17,8 @@ from tests.process.children import is_freed, running
 from tests.support.actors import LONG
 from verify.rig.servers import until
 
+pytestmark = pytest.mark.plain_start
+
 # Keeps the process just after its release at exit, as a thread switch might.
 PAUSE_AFTER_THE_RELEASE = """
     late.append(lambda: pause(report()))

@@ -16,6 +16,8 @@ from tests.support.programs import fork_workers, hold_in_background, output, pro
 from tests.support.waiting import eventually, queued
 from verify.rig.servers import until
 
+pytestmark = pytest.mark.plain_start
+
 
 async def test_1000_waiters_get_their_turn_in_order_over_one_pair_of_connections(
     proxy, remote, leftovers

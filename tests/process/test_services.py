@@ -15,7 +15,7 @@ from celery import Celery
 from dramatiq.brokers.redis import RedisBroker
 
 from asynclock import Lock
-from tests.support.programs import python_path
+from tests.support.processes import python_path
 from tests.support.waiting import eventually, queued
 from verify.rig.servers import HOST, free_port
 

@@ -9,9 +9,8 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from subprocess import PIPE
 
-from tests.support.programs import python_path
-
-ROOT = Path(__file__).parents[2]
+from tests.support.processes import ROOT, Popen, python_path
+from tests.support.waiting import eventually
 
 
 class Failed(Exception):
@@ -28,7 +27,8 @@ class Process:
     def __getattr__(self, call):
         def start(*arguments, **options):
             line = json.dumps([len(self._futures), call, arguments, options])
-            self._child.stdin.write(line.encode() + b"\n")
+            with suppress(BrokenPipeError):  # The worker has been killed.
+                self._child.stdin.write(line.encode() + b"\n")
             self._futures.append(asyncio.get_running_loop().create_future())
             return self._futures[-1]
 
@@ -41,12 +41,11 @@ class Process:
         self._child.send_signal(signal.SIGCONT)
 
     async def kill(self):
-        with suppress(ProcessLookupError):
-            self._child.kill()
-        await self._child.wait()
+        self._child.kill()
+        await eventually(lambda: self._child.poll() is not None)
 
-    async def listen(self):
-        async for line in self._child.stdout:
+    async def listen(self, output):
+        async for line in output:
             number, error, value = json.loads(line)
             if not (future := self._futures[number]).done():
                 future.set_exception(Failed(error)) if error else future.set_result(value)
@@ -57,16 +56,19 @@ class Process:
 @asynccontextmanager
 async def process(*servers, code=ROOT, environment=None, **options):
     """A worker with a `Store` on one server, or a `Quorum` on several, built with `options`."""
-    child = await asyncio.create_subprocess_exec(
-        sys.executable,
-        Path(__file__).with_name("worker.py"),
-        json.dumps([[server.url for server in servers], options]),
+    settings = json.dumps([[server.url for server in servers], options])
+    child = await asyncio.to_thread(
+        Popen,
+        [sys.executable, Path(__file__).with_name("worker.py"), settings],
         env=os.environ | {"PYTHONPATH": python_path(code)} | (environment or {}),
         stdin=PIPE,
         stdout=PIPE,
+        bufsize=0,
     )
-    worker = Process(child)
-    listening = asyncio.create_task(worker.listen())
+    worker, output = Process(child), asyncio.StreamReader()
+    protocol = asyncio.StreamReaderProtocol(output)
+    await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, child.stdout)
+    listening = asyncio.create_task(worker.listen(output))
     try:
         assert Path(await worker.location()).is_relative_to(code)
         yield worker

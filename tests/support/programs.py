@@ -5,18 +5,11 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 
 from redis.asyncio import BlockingConnectionPool, Redis
 
 from asynclock import Lock
-
-QUICK_START = Path(__file__).with_name("quick_start")
-
-
-def python_path(*folders):
-    """A PYTHONPATH of these folders, with which a program starts quickly."""
-    return os.pathsep.join(map(str, [*folders, QUICK_START]))
+from tests.support.processes import ROOT, Popen
 
 
 @contextmanager
@@ -24,8 +17,7 @@ def program(function, *arguments):
     """Its `Popen`, with pipes in text mode. It is killed at the end of the block."""
     command = [sys.executable, "-W", "error", "-m", __name__, function.__name__]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    root = Path(__file__).parents[2]
-    with subprocess.Popen([*command, *map(str, arguments)], cwd=root, text=True, **pipes) as child:
+    with Popen([*command, *map(str, arguments)], cwd=ROOT, text=True, **pipes) as child:
         try:
             yield child
         finally:

@@ -4,6 +4,8 @@ import pytest
 
 from tests.sync.test_processes import SET_UP, run_program  # noqa: F401
 
+pytestmark = pytest.mark.plain_start
+
 QUIET = "import logging; logging.disable()\n"  # each of these cases is worth a warning
 
 GENERATORS = {
