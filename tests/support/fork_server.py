@@ -78,7 +78,8 @@ def run(arguments):
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        import_module(name)
+        with suppress(ImportError):  # A program that needs the module will report that itself.
+            import_module(name)
     gc.freeze()
     connection, *streams = serve()
     run(become_program(Connection(connection), streams))

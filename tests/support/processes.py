@@ -25,7 +25,8 @@ ROOT = Path(__file__).parents[2]
 QUICK_START = Path(__file__).with_name("quick_start")
 
 _LIBRARY = ("asynclock", "concurrent.futures.thread", "encodings.idna")
-_COMMAND = ("asynclock._cli.commands", "asynclock._cli.run", "anyio._backends._asyncio")
+_COMMAND = ("asynclock._cli.commands", "asynclock._cli.run")
+_COMMAND += ("anyio._backends._asyncio", "typer._adapters", "email.parser")  # imported on first use
 
 
 def python_path(*folders):
