@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import os
 import signal
@@ -9,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from asynclock import Lock, Store
-from asynclock._api import stores
+from asynclock._core import background
 from asynclock._redis import renewer
+from asynclock._redis.claims.release import Release
 from tests.support.actors import LONG, cycle
 from tests.support.processes import python_path
 from verify.rig.proxy import Proxy
@@ -37,6 +39,7 @@ def take_own_share_of_cpu():
 def pytest_configure(config):
     if hasattr(config, "workerinput"):
         take_own_share_of_cpu()
+    gc.set_threshold(10_000)  # At Python's default, collections take a tenth of the CPU time.
     config.addinivalue_line("markers", "server(*args, config): how the `server` fixture starts")
     config.addinivalue_line("markers", "shares_server: for short tests that do theirs no harm")
     config.addinivalue_line("markers", "plain_start: its programs run without `quick_start`")
@@ -64,9 +67,6 @@ def pytest_runtest_logstart():
 def no_grace_period(request, monkeypatch):
     """Each test has a new server, and would wait out its grace period. The tests of that period,
     on real servers and simulated ones, get the library's defaults."""
-    # Bare clients of one address share the setting that the first of them found, and this test may
-    # be given the port of an earlier one.
-    stores._default_backends.clear()
     if request.path.parent.name not in ("servers", "simulation", "measuring"):
         monkeypatch.setenv("ASYNCLOCK_RESTART_GRACE", "0")
 
@@ -82,12 +82,23 @@ def quick_start(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def no_inherited_leases():
-    """The renewer would go on working for what earlier tests left held, on servers now gone."""
-    for site in list(renewer.current()._sites):
-        for holder in site.holders.copy().values():
-            holder.disown()
-            site.forget(holder)
+def no_inherited_work():
+    """The background thread would go on renewing and releasing what earlier tests left behind, and
+    for that it would dial their servers, which are gone, many times a second."""
+
+    async def abandon():
+        for site in sites:
+            for holder in site.holders.copy().values():
+                holder.disown()
+                site.forget(holder)
+            if session := site.sessions.get(asyncio.get_running_loop()):
+                for errand in list(session.errands):
+                    if isinstance(errand, Release):
+                        errand._end(None)
+                await renewer.current().rest(session)
+
+    if sites := list(renewer.current()._sites):
+        background.current().submit(abandon).result()
 
 
 @pytest.fixture

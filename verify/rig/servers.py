@@ -31,6 +31,7 @@ AOF = ("--appendonly", "yes", "--appendfsync", "everysec")
 AOF_ALWAYS = ("--appendonly", "yes", "--appendfsync", "always")
 
 _started = weakref.WeakSet()
+_given_ports = set()
 
 
 def until(predicate, timeout=20, interval=0.05):
@@ -54,10 +55,13 @@ def until(predicate, timeout=20, interval=0.05):
 def free_port(owner=None, bus=False):
     """A TCP port that no other caller in any process gets while `owner`, or this process, lives.
 
-    With `bus`, the same holds for its Cluster bus port.
+    With `bus`, the same holds for its Cluster bus port. One process never gets a port twice,
+    because the library remembers what it has learnt about an address.
     """
     offsets = (0, BUS_OFFSET) if bus else (0,)
     for port in random.SystemRandom().sample(PORTS[: len(PORTS) - offsets[-1]], 200):
+        if port in _given_ports:
+            continue
         with ExitStack() as stack:
             try:
                 reservations = [_reserve(port + offset, stack) for offset in offsets]
@@ -66,6 +70,7 @@ def free_port(owner=None, bus=False):
             for descriptor in [each.detach() for each in reservations]:
                 if owner is not None:
                     weakref.finalize(owner, os.close, descriptor)
+        _given_ports.add(port)
         return port
     raise OSError("no free loopback port")
 
