@@ -14,11 +14,13 @@ from redis import Redis
 from asynclock import sync
 """
 GEVENT = """
+from time import sleep as unpatched_sleep
 import gevent.monkey
 from gevent import sleep, spawn
 def join(each): return each.get()
 """
 EVENTLET = """
+from time import sleep as unpatched_sleep
 import eventlet
 from eventlet import sleep, spawn
 def join(each): return each.wait()
@@ -59,6 +61,8 @@ def output_of(set_up, program, **options):
 
 @pytest.mark.parametrize("set_up", SET_UPS)
 def test_they_take_turns_and_a_lease_survives_one_that_never_yields(server, name, set_up):
+    # A sleep that was never patched stops all green threads, as computing does, but costs no CPU.
+    pause = "pass" if set_up in ("gevent", "eventlet") else "unpatched_sleep(0.05)"
     program = f"""
     lock, count = sync.Lock(redis, {name!r}, ttl=90, reentrant=True, wait=10), 0
 
@@ -87,7 +91,7 @@ def test_they_take_turns_and_a_lease_survives_one_that_never_yields(server, name
     with sync.Lock(redis, {name!r}, ttl=0.6, wait=0) as lease:
         until = time.monotonic() + 0.9
         while time.monotonic() < until:
-            pass
+            {pause}
         print(lease.remaining > 0)
     """
     assert output_of(set_up, program, host="localhost", port=server.port) == ["100", "True", "True"]
