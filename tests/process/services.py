@@ -4,6 +4,8 @@ The variable FRAMEWORK says which of them `app` is, so that a process imports on
 """
 
 import os
+import sys
+import threading
 import time
 
 from redis import Redis
@@ -73,3 +75,10 @@ def _broker():
 
 APPS = {"flask": _flask_app, "starlette": _asgi_app, "celery": _celery_app, "dramatiq": _broker}
 app = APPS[os.environ["FRAMEWORK"]]()
+
+# uWSGI forks without Python's hooks. If another thread is waiting for the interpreter's lock just
+# then, the child waits for that thread for ever. So there the background thread has to end first.
+if "uwsgi" in sys.modules:
+    for thread in threading.enumerate():
+        if thread.name == "asynclock":
+            thread.join()
