@@ -138,6 +138,7 @@ def test_the_demo_oversells_only_without_the_lock(backend, tmp_path):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.plain_start  # pytest must be the first to import its plugins.
 def test_the_tests_in_the_testing_guide_pass(tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.DOTALL)
     (tmp_path / "test_guide.py").write_text("\n\n".join(blocks))

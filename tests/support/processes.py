@@ -53,8 +53,8 @@ class Popen(subprocess.Popen):
 
     def _execute_child(self, command, *options):
         # `subprocess.Popen` has opened the pipes by now, and passes all its options by position.
-        directory, environment = options[4] or os.getcwd(), dict(options[5] or os.environ)
-        pipes, has_own_session = options[9:15], options[20]
+        directory, pipes, has_own_session = options[4] or os.getcwd(), options[9:15], options[20]
+        environment = {name: str(value) for name, value in (options[5] or os.environ).items()}
         program, *arguments = map(str, command)
         if program != sys.executable or str(QUICK_START) not in environment.get("PYTHONPATH", ""):
             return super()._execute_child(command, *options)
