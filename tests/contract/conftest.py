@@ -46,19 +46,20 @@ def _applies(item):
     return topology == "single" or loop is asyncio.new_event_loop
 
 
-@pytest.fixture(scope="session")
+# These end with the folder of tests that uses them, because even an idle server takes CPU time.
+@pytest.fixture(scope="package")
 def shared_servers():
     with ExitStack() as stack:
         yield [stack.enter_context(Server()) for _ in range(3)]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def shared_sentinels():
     with SentinelGroup(failure_timeout=NO_FAILOVER) as group:
         yield group
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def shared_cluster():
     with Cluster(failure_timeout=NO_FAILOVER) as cluster:
         yield cluster

@@ -13,7 +13,6 @@ from asynclock._redis import protocol
 from asynclock._redis.scripts import ROSTER
 from asynclock._redis.shards import roster
 from asynclock.testing import FakeStore
-from tests.contract.conftest import shared_cluster, shared_sentinels  # noqa: F401
 from tests.jobs.shard_members import fleet_of
 from tests.support.actors import LONG, soon
 from tests.support.processes import Child

@@ -8,7 +8,6 @@ from redis import Redis
 
 from asynclock import Store, sync
 from asynclock.testing import FakeStore
-from tests.contract.conftest import shared_cluster, shared_sentinels  # noqa: F401
 from tests.support.actors import LONG
 from verify.rig.servers import until
 

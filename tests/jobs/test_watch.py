@@ -9,7 +9,6 @@ from redis.asyncio import Redis
 
 from asynclock import Election, Lock, LockUnavailable, Quorum, Store, sync
 from asynclock.testing import FakeStore
-from tests.contract.conftest import shared_cluster, shared_sentinels  # noqa: F401
 from tests.queue.processes import process
 from tests.queue.test_rolling_upgrade import LAST_RELEASE, release  # noqa: F401
 from tests.support.actors import LONG, cycle, soon
@@ -109,7 +108,7 @@ async def test_it_recovers_what_it_missed_while_it_was_cut_off(redis, proxy, nam
         assert await told() is None
 
 
-async def test_it_follows_a_name_to_another_cluster_node(shared_cluster, name):  # noqa: F811
+async def test_it_follows_a_name_to_another_cluster_node(shared_cluster, name):
     redis, other = (shared_cluster.client(client_name=each) for each in "ab")
     async with watching(other, name, ttl=1) as told:
         assert await told() is None

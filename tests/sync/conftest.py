@@ -5,6 +5,7 @@ import pytest
 from redis import Redis
 
 from asynclock import sync
+from tests.contract.conftest import shared_cluster, shared_sentinels, shared_servers  # noqa: F401
 from tests.support.actors import LONG
 
 

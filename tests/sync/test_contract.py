@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from asynclock import Quorum, Store, sync
-from tests.contract.conftest import shared_cluster, shared_sentinels, shared_servers, site
+from tests.contract.conftest import site
 from tests.contract.sites import KINDS, Contest
 from tests.contract.test_bounds import (
     test_a_reentrant_block_nests_and_only_the_outermost_releases,
