@@ -13,8 +13,9 @@ import pytest
 from asynclock import Lock
 from tests.integrations.serving import client_for
 from tests.manual.test_packaging import ROOT, python
+from tests.support.processes import Child
 from tests.support.waiting import eventually
-from verify.rig.servers import Child, free_port
+from verify.rig.servers import free_port
 
 EXAMPLES = ROOT / "docs/examples"
 
@@ -137,6 +138,7 @@ def test_the_demo_oversells_only_without_the_lock(backend, tmp_path):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.plain_start  # pytest must be the first to import its plugins.
 def test_the_tests_in_the_testing_guide_pass(tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.DOTALL)
     (tmp_path / "test_guide.py").write_text("\n\n".join(blocks))
