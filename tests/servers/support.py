@@ -13,6 +13,7 @@ from tests.support.actors import cycle
 from tests.support.observing import expires_at
 from tests.support.steps import key_of
 from tests.support.waiting import eventually
+from verify.rig.past import skip_first_pause
 from verify.rig.proxy import Proxy
 from verify.rig.servers import Server
 from verify.rig.topologies import slot_of
@@ -43,6 +44,19 @@ def remote_server(stack, *args, **options):
     """A new server, and an address that makes it look remote."""
     server = stack.enter_context(Server(*args, **options))
     return server, stack.enter_context(Proxy(server.port))
+
+
+async def used_server(stack, *args, user=None, **options):
+    """As `remote_server`, but its first pause is long over. `user` is who has used it."""
+    server, address = remote_server(stack, *args, **options)
+    await skip_first_pause(server, **user or {})
+    return server, address
+
+
+async def used(stack, topology):
+    """Start a topology whose first pause is long over."""
+    await skip_first_pause(stack.enter_context(topology))
+    return topology
 
 
 async def enters_after(lease, rival):

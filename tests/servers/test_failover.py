@@ -20,6 +20,7 @@ from tests.servers.support import (
     renewed_on,
     stays_alone,
     unpaused,
+    used,
 )
 from tests.support.actors import cycle
 from tests.support.steps import Crowd, key_of, lost, stays_covered
@@ -35,7 +36,7 @@ NEVER = 60  # a failure timeout with which no failover starts by itself, however
 
 
 async def test_a_holder_is_cut_off_with_the_primary_and_the_one_sentinel_that_it_lists(stack):
-    group = stack.enter_context(RemoteSentinels(failure_timeout=NEVER))
+    group = await used(stack, RemoteSentinels(failure_timeout=NEVER))
     (primary, replica), (loyal, *others) = group.servers, group.sentinels
     holder = own(group, listed=[loyal], on_island=True)
     lease = await Lock(holder, "order", ttl=SHORT, wait=PATIENT).acquire()
@@ -46,7 +47,7 @@ async def test_a_holder_is_cut_off_with_the_primary_and_the_one_sentinel_that_it
 
 
 async def test_a_listed_sentinel_that_is_down_blocks_nothing(stack):
-    group = stack.enter_context(RemoteSentinels(failure_timeout=NEVER))
+    group = await used(stack, RemoteSentinels(failure_timeout=NEVER))
     first, second, _ = group.sentinels
     lease = await Lock(own(group, listed=[first]), "order", ttl=SHORT, wait=PATIENT).acquire()
     first.kill()
@@ -54,7 +55,7 @@ async def test_a_listed_sentinel_that_is_down_blocks_nothing(stack):
 
 
 async def test_a_replica_that_was_down_for_long_restarts_and_is_promoted(stack):
-    group = stack.enter_context(RemoteSentinels(failure_timeout=NEVER))
+    group = await used(stack, RemoteSentinels(failure_timeout=NEVER))
     primary, replica = group.servers
     replica.kill()
     group.detect_failures_after(0.5)
@@ -68,7 +69,7 @@ async def test_a_replica_that_was_down_for_long_restarts_and_is_promoted(stack):
 
 
 async def test_a_lease_needs_a_majority_of_sentinels_and_no_replica(stack):
-    group = stack.enter_context(RemoteSentinels(failure_timeout=NEVER))
+    group = await used(stack, RemoteSentinels(failure_timeout=NEVER))
     lease = await lock_of(group, ttl=SHORT).acquire()
     group.replicas()[0].kill()
     group.sentinels[0].kill()
@@ -97,7 +98,7 @@ async def test_holders_and_waiters_ride_out_a_sentinel_failover(stack, fault):
 
 async def test_a_sentinel_failover_behind_haproxy_has_one_holder(stack):
     """For 11 s both servers say that they are the primary. New processes contend throughout."""
-    group = stack.enter_context(SentinelGroup(replicas=2, failure_timeout=NEVER))
+    group = await used(stack, SentinelGroup(replicas=2, failure_timeout=NEVER))
     haproxy = stack.enter_context(HAProxy(group))
     lease, turns = await lock_of(haproxy, "held").acquire(), []
 
@@ -120,7 +121,7 @@ async def test_a_sentinel_failover_behind_haproxy_has_one_holder(stack):
 
 
 async def test_the_only_shard_is_taken_over_while_the_holder_can_reach_both_nodes(stack):
-    cluster = stack.enter_context(RemoteCluster(shards=1, replicas=1, failure_timeout=NEVER))
+    cluster = await used(stack, RemoteCluster(shards=1, replicas=1, failure_timeout=NEVER))
     old, successor = cluster.servers
     lease = await lock_of(cluster, ttl=SHORT).acquire()
     await asyncio.to_thread(cluster.cut_bus)
@@ -131,7 +132,7 @@ async def test_the_only_shard_is_taken_over_while_the_holder_can_reach_both_node
 
 
 async def test_a_held_slot_moves_to_a_shard_whose_replica_is_behind_and_is_then_promoted(stack):
-    cluster = stack.enter_context(RemoteCluster(shards=3, replicas=1, failure_timeout=NEVER))
+    cluster = await used(stack, RemoteCluster(shards=3, replicas=1, failure_timeout=NEVER))
     source, target, _ = cluster.primaries()
     name, neighbour = name_in_slot(0), name_on(cluster, target)
     (replica,) = cluster.replicas(key_of(neighbour))
@@ -150,7 +151,7 @@ async def test_a_held_slot_moves_to_a_shard_whose_replica_is_behind_and_is_then_
 
 @pytest.mark.parametrize("fault", ["planned", "kill"])
 async def test_holders_and_waiters_ride_out_a_cluster_failover(stack, fault):
-    cluster = stack.enter_context(Cluster(replicas=1, failure_timeout=NEVER))
+    cluster = await used(stack, Cluster(replicas=1, failure_timeout=NEVER))
     crowd = await Crowd(cluster.client(), ttl=15).gather()
     await asyncio.to_thread(cluster.settle)
     (successor,) = cluster.replicas(Crowd.key)
@@ -165,7 +166,7 @@ async def test_holders_and_waiters_ride_out_a_cluster_failover(stack, fault):
 
 
 async def test_a_lease_needs_a_majority_of_a_clusters_primaries_and_no_replica(stack):
-    cluster = stack.enter_context(Cluster(replicas=1, failure_timeout=NEVER))
+    cluster = await used(stack, Cluster(replicas=1, failure_timeout=NEVER))
     first, second, _ = cluster.primaries()
     name = name_on(cluster, first)
     lease = await lock_of(cluster, name, ttl=SHORT).acquire()
@@ -180,7 +181,7 @@ async def test_a_lease_needs_a_majority_of_a_clusters_primaries_and_no_replica(s
 
 
 async def test_a_node_restarts_empty_at_a_new_address(stack):
-    cluster = stack.enter_context(RemoteCluster(failure_timeout=NEVER))
+    cluster = await used(stack, RemoteCluster(failure_timeout=NEVER))
     node = cluster.primary(key_of("order"))
     lease = await lock_of(cluster, ttl=SHORT).acquire()
     for proxy in cluster.proxies.values():

@@ -23,6 +23,8 @@ from tests.servers.support import (
     remote_server,
     stays_alone,
     unpaused,
+    used,
+    used_server,
 )
 from tests.support.actors import cycle
 from tests.support.steps import APP, WITHOUT_INFO, key_of
@@ -40,7 +42,7 @@ def another_way_to(stack, server):
 
 async def test_an_address_moves_to_a_replacement_and_the_old_server_stays_up(stack):
     replacement = stack.enter_context(Server())
-    _, address = remote_server(stack)
+    _, address = await used_server(stack)
     lease = await lock_of(address).acquire()
     address.move_to(replacement)
     await stays_alone(lease, lock_of(address, wait=pause_for(TTL) + 2))
@@ -49,7 +51,7 @@ async def test_an_address_moves_to_a_replacement_and_the_old_server_stays_up(sta
 @pytest.mark.parametrize("user", [{}, APP], ids=["with INFO", "INFO denied"])
 async def test_a_holder_that_cannot_follow_its_address_stops_though_its_server_answers(stack, user):
     replacement = stack.enter_context(Server(config=WITHOUT_INFO))
-    _, address = remote_server(stack, config=WITHOUT_INFO)
+    _, address = await used_server(stack, user=user, config=WITHOUT_INFO)
     lease = await Lock(own(address, **user), "order", ttl=SHORT, wait=PATIENT).acquire()
     address.refuse(cut=False)
     rival = own(another_way_to(stack, replacement), **user)
@@ -58,7 +60,7 @@ async def test_a_holder_that_cannot_follow_its_address_stops_though_its_server_a
 
 @pytest.mark.parametrize("ttl", [1, SHORT])
 async def test_an_address_leads_a_newcomer_to_the_old_primary_for_two_seconds_more(stack, ttl):
-    site = stack.enter_context(OneAddress())
+    site = await used(stack, OneAddress())
     late = own(site)
     await cycle(Lock(late, "warm", ttl=ttl, wait=PATIENT))
     site.promote()
@@ -70,7 +72,7 @@ async def test_an_address_leads_a_newcomer_to_the_old_primary_for_two_seconds_mo
 
 
 async def test_an_address_that_moves_late_finds_the_holders_of_the_old_primary(stack):
-    site = stack.enter_context(OneAddress())
+    site = await used(stack, OneAddress())
     client = own(site)
     replicated = await Lock(client, "replicated", wait=PATIENT).acquire()
     await asyncio.to_thread(site.settle)
@@ -89,7 +91,7 @@ async def test_an_address_that_moves_late_finds_the_holders_of_the_old_primary(s
 
 @pytest.mark.parametrize("link", ["refuse", "hold_replication"], ids=["cut", "behind"])
 async def test_a_replica_that_missed_a_grant_is_promoted(stack, link):
-    site = stack.enter_context(OneAddress())
+    site = await used(stack, OneAddress())
     primary, (replica,) = site.primary(), site.replicas()
     await cycle(lock_of(site, ttl=SHORT))
     site.settle()
@@ -103,7 +105,7 @@ async def test_a_replica_that_missed_a_grant_is_promoted(stack, link):
 
 
 async def test_a_primary_is_cut_off_together_with_its_holder_and_one_of_its_replicas(stack):
-    site = stack.enter_context(OneAddress(replicas=2))
+    site = await used(stack, OneAddress(replicas=2))
     _, other = site.replicas()
     await cycle(lock_of(site, ttl=SHORT))
     site.settle()
@@ -116,7 +118,7 @@ async def test_a_primary_is_cut_off_together_with_its_holder_and_one_of_its_repl
 
 
 async def test_a_promoted_replica_restarts_with_all_that_it_had(stack):
-    site = stack.enter_context(OneAddress(args=AOF_ALWAYS))
+    site = await used(stack, OneAddress(args=AOF_ALWAYS))
     (successor,) = site.replicas()
     holder = lock_of(site, ttl=SHORT)
     await cycle(holder)
@@ -131,7 +133,7 @@ async def test_a_promoted_replica_restarts_with_all_that_it_had(stack):
 
 
 async def test_a_deposed_primary_is_promoted_again_while_a_connection_to_it_lives_on(stack):
-    site = stack.enter_context(OneAddress())
+    site = await used(stack, OneAddress())
     first, lingering = site.primary(), lock_of(site, ttl=SHORT)
     await cycle(lingering)
     site.promote()
@@ -149,7 +151,7 @@ async def test_a_deposed_primary_is_promoted_again_while_a_connection_to_it_live
 
 @pytest.mark.parametrize("data", ["empty", "stale"])
 async def test_a_new_process_waits_for_a_holder_whose_connections_are_silent(stack, data):
-    server, address = remote_server(stack)
+    server, address = await used_server(stack)
     holder = lock_of(address, ttl=SHORT)
     await cycle(holder)
     server.checkpoint()
@@ -161,7 +163,7 @@ async def test_a_new_process_waits_for_a_holder_whose_connections_are_silent(sta
 
 
 async def test_a_waiter_enters_only_after_the_forgotten_holder_has_stopped(stack):
-    server, address = remote_server(stack)
+    server, address = await used_server(stack)
     lease = await lock_of(address, ttl=SHORT).acquire()
     waiter = lock_of(another_way_to(stack, server), ttl=SHORT, max_hold=0.5)
     entering = asyncio.create_task(enters_after(lease, waiter))
@@ -182,7 +184,7 @@ async def test_a_long_lease_whose_connections_die_silently_is_back_before_a_shor
 
 @pytest.mark.parametrize("command", ["flushdb", "flushall"])
 async def test_a_holder_keeps_its_lock_through_a_flush_of_a_remote_server(stack, command):
-    server, address = remote_server(stack)
+    server, address = await used_server(stack)
     lease = await lock_of(address).acquire()
     getattr(server.admin, command)()
     await stays_alone(lease, lock_of(address, wait=pause_for(TTL) + 2))

@@ -21,6 +21,8 @@ from tests.servers.support import (
     remote_server,
     seconds_left,
     unpaused,
+    used,
+    used_server,
 )
 from tests.support.actors import LONG, cycle
 from tests.support.steps import APP, WITHOUT_INFO
@@ -48,7 +50,7 @@ def fail_over(site):
 @pytest.mark.parametrize("ttl", [1, 6])
 @pytest.mark.parametrize("user", [{}, APP], ids=["with INFO", "INFO denied"])
 async def test_a_restart_pauses_grants_for_a_ttl_and_two_seconds_as_announced(stack, ttl, user):
-    server, address = remote_server(stack, config=WITHOUT_INFO)
+    server, address = await used_server(stack, user=user, config=WITHOUT_INFO)
     pause = await Pause(await warmed(own(address, **user), ttl)).after(server.restart)
     assert ttl < pause.seconds <= pause_for(ttl)
     assert pause.was_announced_truthfully()
@@ -64,7 +66,7 @@ async def test_a_restart_pauses_grants_for_a_ttl_and_two_seconds_as_announced(st
     ids=["restart", "flush", "failover"],
 )
 async def test_an_error_in_a_pause_says_what_happened(stack, event, true, false):
-    site = stack.enter_context(OneAddress())
+    site = await used(stack, OneAddress())
     faults = {"restart": site.primary().restart, "flush": site.primary().admin.flushall}
     lock = await warmed(own(site))
     site.settle()
@@ -84,7 +86,7 @@ async def test_a_new_primary_with_a_replica_is_not_said_to_have_been_promoted(st
 
 
 async def test_a_pause_is_logged_once_when_it_begins_and_once_when_it_ends(stack):
-    server, address = remote_server(stack)
+    server, address = await used_server(stack)
     async with process(address) as worker:
         held = await worker.acquire("Lock", "held", wait=PATIENT, ttl=TTL)
         before = len(await worker.logged())
@@ -143,7 +145,7 @@ async def test_a_new_server_is_ready_for_a_short_ttl_first(stack):
 
 
 async def test_a_store_that_has_been_idle_waits_out_a_pause_whatever_its_wait(stack):
-    server, address = remote_server(stack)
+    server, address = await used_server(stack)
     lock = await warmed(own(address))
     await asyncio.gather(asyncio.to_thread(server.restart), asyncio.sleep(5.5))
     assert await cycle(lock)
@@ -168,7 +170,7 @@ async def test_a_cron_job_runs_on_a_primary_that_was_promoted_an_hour_ago(stack)
 
 
 async def test_min_hold_outlasts_a_failover_that_keeps_its_key(stack):
-    site = stack.enter_context(OneAddress())
+    site = await used(stack, OneAddress())
     await cycle(lock_of(site, ttl=SHORT, min_hold=WEEK))
     site.settle()
     fail_over(site)
@@ -178,7 +180,7 @@ async def test_min_hold_outlasts_a_failover_that_keeps_its_key(stack):
 
 @pytest.mark.parametrize("signal", ["stop", "kill"])
 async def test_a_restart_with_appendfsync_always_costs_no_pause(stack, signal):
-    server, address = remote_server(stack, *AOF_ALWAYS)
+    server, address = await used_server(stack, *AOF_ALWAYS)
     client = own(address)
     async with Lock(client, "held", wait=PATIENT) as lease:
         pause = Pause(Lock(client, "order", wait=0))
@@ -201,14 +203,14 @@ async def test_a_restart_with_appendfsync_always_costs_no_pause(stack, signal):
     ],
 )
 async def test_other_persistence_does_not_shorten_the_pause(stack, data, args):
-    server, address = remote_server(stack, *args)
+    server, address = await used_server(stack, *args)
     pause = await Pause(await warmed(own(address))).after(server.restart, data)
     assert pause.seconds > SHORT
 
 
 async def test_the_pause_does_not_count_from_the_uptime(stack):
     """On Redis Enterprise that is the age of the database, whatever became of its shards."""
-    server, address = remote_server(stack)
+    server, address = await used_server(stack)
     pause = Pause(await warmed(own(address)))
     await pause.after(lambda: (server.restart("whole"), server.set_age(86400)))
     assert pause.seconds > SHORT
@@ -216,7 +218,7 @@ async def test_the_pause_does_not_count_from_the_uptime(stack):
 
 @pytest.mark.parametrize("user", [{}, APP], ids=["with INFO", "INFO denied"])
 async def test_a_reconnect_is_not_taken_for_a_restart(stack, user):
-    _, address = remote_server(stack, config=WITHOUT_INFO)
+    _, address = await used_server(stack, user=user, config=WITHOUT_INFO)
     pause = await Pause(await warmed(own(address, **user))).after(address.cut)
     assert not pause.errors
 
@@ -247,7 +249,7 @@ async def test_restart_grace_keeps_a_weekly_job_from_running_early(stack):
 
 @pytest.mark.parametrize("replicas", [0, 1])
 async def test_with_a_number_of_replicas_a_promoted_one_grants_at_once(stack, replicas):
-    site = stack.enter_context(OneAddress(replicas=2))
+    site = await used(stack, OneAddress(replicas=2))
     lock = await warmed(Store(own(site), replicas=replicas))
     async with lock as lease:  # the record must show that the first pause is over
         await kept(lease)
@@ -265,6 +267,6 @@ async def test_with_a_number_of_replicas_a_promoted_one_grants_at_once(stack, re
 
 
 async def test_a_number_of_replicas_does_not_shorten_the_pause_after_a_restart(stack):
-    server, address = remote_server(stack)
+    server, address = await used_server(stack)
     pause = await Pause(await warmed(Store(own(address), replicas=0))).after(server.restart)
     assert pause.seconds > SHORT

@@ -5,10 +5,21 @@ import asyncio
 import pytest
 
 from asynclock import Lock, MultiLock, RWLock, Semaphore
-from tests.servers.support import PATIENT, kept, lock_of, own, remote_server, renewed_on, unpaused
+from tests.servers.support import (
+    PATIENT,
+    kept,
+    lock_of,
+    own,
+    remote_server,
+    renewed_on,
+    unpaused,
+    used,
+    used_server,
+)
 from tests.support.actors import cycle
 from tests.support.steps import APP, WITHOUT_INFO, key_of, lost
 from tests.support.waiting import queued
+from verify.rig.past import skip_first_pause
 from verify.rig.remote import RemoteCluster
 from verify.rig.topologies import OneAddress
 
@@ -49,7 +60,7 @@ async def are_in_redis_again(site, leases):
 @pytest.mark.parametrize("connections", ["refuse", "black_hole"], ids=["closed", "silent"])
 @pytest.mark.parametrize("data", ["empty", "stale"])
 async def test_holders_ride_out_a_restart(stack, data, connections):
-    server, address = remote_server(stack)
+    server, address = await used_server(stack)
     # The snapshot has an earlier holder of one of the names, whose record is still alive.
     async with lock_of(address, "lock"):
         server.checkpoint()
@@ -65,6 +76,7 @@ async def test_holders_ride_out_a_failover_to_a_replica_that_lacks_their_locks(s
     site = stack.enter_context(OneAddress())
     old, (replica,) = site.primary(), site.replicas()
     site.links[replica].refuse()
+    await skip_first_pause(site)
     leases = await hold_every_kind(site)
     site.address.refuse()
     asyncio.get_running_loop().call_later(AWAY, site.address.heal)
@@ -77,7 +89,7 @@ async def test_holders_ride_out_a_failover_to_a_replica_that_lacks_their_locks(s
 
 async def test_a_holder_rides_out_the_failover_of_a_frozen_cluster_node(stack):
     """The node still accepts connections, so a dial to it neither fails nor ends."""
-    group = stack.enter_context(RemoteCluster(replicas=1, failure_timeout=60))
+    group = await used(stack, RemoteCluster(replicas=1, failure_timeout=60))
     client, key = own(group), key_of("{slot}long")
     lease = await Lock(client, "{slot}long", wait=PATIENT).acquire()
     # This one has the connection replaced long before there is a new primary.
@@ -109,14 +121,14 @@ async def test_a_shared_holder_rides_out_a_restart_that_brings_back_a_backup(sta
 
 
 async def test_holders_ride_out_a_flush(stack):
-    server, address = remote_server(stack)
+    server, address = await used_server(stack)
     leases = await hold_every_kind(address)
     server.admin.flushall()
     await are_in_redis_again(address, leases)
 
 
 async def test_holders_ride_out_one_restart_after_another(stack):
-    server, address = remote_server(stack)
+    server, address = await used_server(stack)
     leases = await hold_every_kind(address)
     for _ in range(2):
         await asyncio.to_thread(server.restart)
@@ -126,7 +138,7 @@ async def test_holders_ride_out_one_restart_after_another(stack):
 
 @pytest.mark.parametrize("user", [{}, APP], ids=["with INFO", "INFO denied"])
 async def test_a_holder_leaves_a_deposed_primary_for_the_one_at_its_address(stack, user):
-    server, address = remote_server(stack, config=WITHOUT_INFO)
+    server, address = await used_server(stack, user=user, config=WITHOUT_INFO)
     successor = server.add_replica(config=WITHOUT_INFO)
     async with Lock(own(address, **user), "order", wait=PATIENT) as lease:
         successor.follow(None)
@@ -137,7 +149,7 @@ async def test_a_holder_leaves_a_deposed_primary_for_the_one_at_its_address(stac
 
 
 async def test_a_lease_that_ran_out_while_redis_was_away_is_not_written_back(stack):
-    server, address = remote_server(stack)
+    server, address = await used_server(stack)
     client = own(address)
     lease = await Lock(client, "order", ttl=2, wait=PATIENT).acquire()
     address.refuse()
@@ -150,7 +162,7 @@ async def test_a_lease_that_ran_out_while_redis_was_away_is_not_written_back(sta
 
 
 async def test_waiters_ride_out_a_restart_and_enter_after_the_holders(stack):
-    server, address = remote_server(stack)
+    server, address = await used_server(stack)
     lease = await lock_of(address).acquire()
     waiters = [asyncio.create_task(cycle(lock_of(address))) for _ in range(3)]
     await queued(lock_of(address), 3)

@@ -11,10 +11,20 @@ import trustme
 
 from asynclock import Lock
 from tests.queue.processes import process
-from tests.servers.support import PATIENT, TTL, kept, own, remote_server, unpaused
+from tests.servers.support import (
+    PATIENT,
+    TTL,
+    kept,
+    own,
+    remote_server,
+    unpaused,
+    used,
+    used_server,
+)
 from tests.servers.traffic import Traffic
 from tests.support.actors import cycle
 from tests.support.observing import calls
+from verify.rig.past import skip_first_pause
 from verify.rig.proxy import Proxy
 from verify.rig.remote import RemoteCluster, RemoteSentinels
 from verify.rig.servers import Server, free_port, until
@@ -43,7 +53,7 @@ def switch_over(primary, replica):
 
 
 async def test_a_backup_and_a_lost_replica_do_not_make_a_stall_of_redis_costly(stack):
-    server, address = remote_server(stack)
+    server, address = await used_server(stack)
     replica = server.add_replica()
     async with Traffic(address):
         await asyncio.to_thread(back_up, server)
@@ -55,7 +65,7 @@ async def test_a_backup_and_a_lost_replica_do_not_make_a_stall_of_redis_costly(s
 
 
 async def test_a_backup_and_a_lost_replica_do_not_make_a_stall_of_the_holder_costly(stack):
-    server, address = remote_server(stack)
+    server, address = await used_server(stack)
     replica = server.add_replica()
     async with process(address) as holder:
         fences = [await holder.acquire("Lock", f"held:{n}", wait=PATIENT) for n in range(20)]
@@ -69,7 +79,7 @@ async def test_a_backup_and_a_lost_replica_do_not_make_a_stall_of_the_holder_cos
 
 
 async def test_replicas_that_are_added_frozen_and_restarted_make_no_difference(stack):
-    server, address = remote_server(stack)
+    server, address = await used_server(stack)
     async with Traffic(address):
         # The first replica changes the primary's replication id, which is no promotion.
         first = await asyncio.to_thread(server.add_replica)
@@ -81,7 +91,7 @@ async def test_replicas_that_are_added_frozen_and_restarted_make_no_difference(s
 
 
 async def test_a_distant_replica_makes_no_difference(stack):
-    server, address = remote_server(stack)
+    server, address = await used_server(stack)
     with slow_replica(server, round_trip=0.15):
         server.admin.config_resetstat()
         async with Traffic(address) as traffic:
@@ -91,7 +101,7 @@ async def test_a_distant_replica_makes_no_difference(stack):
 
 
 async def test_a_primary_and_two_replicas_are_replaced_in_turn(stack):
-    old, address = remote_server(stack)
+    old, address = await used_server(stack)
     replicas = [old.add_replica() for _ in range(2)]
 
     def replace(server, primary):
@@ -111,7 +121,7 @@ async def test_a_primary_and_two_replicas_are_replaced_in_turn(stack):
 
 
 async def test_failover_fails_no_request(stack):
-    old, address = remote_server(stack)
+    old, address = await used_server(stack)
     successor = old.add_replica()
     async with Traffic(address, wait=EARLY):
         await asyncio.to_thread(switch_over, old, successor)
@@ -120,7 +130,7 @@ async def test_failover_fails_no_request(stack):
 
 
 async def test_a_store_that_falls_idle_during_a_switchover_does_not_prolong_the_pause(stack):
-    old, address = remote_server(stack)
+    old, address = await used_server(stack)
     successor, busy = old.add_replica(), own(address)
     async with Lock(busy, "held", wait=PATIENT) as lease:
         await kept(lease)
@@ -132,21 +142,21 @@ async def test_a_store_that_falls_idle_during_a_switchover_does_not_prolong_the_
 
 
 async def test_a_promotion_with_the_old_primary_still_up_fails_no_request(stack):
-    site = stack.enter_context(OneAddress())
+    site = await used(stack, OneAddress())
     async with Traffic(site, wait=EARLY):
         site.failover()
         await asyncio.sleep(3)
 
 
 async def test_sentinel_failover_fails_no_request(stack):
-    group = stack.enter_context(RemoteSentinels(failure_timeout=60))
+    group = await used(stack, RemoteSentinels(failure_timeout=60))
     async with Traffic(group, wait=EARLY):
         await asyncio.to_thread(group.failover)
         await asyncio.sleep(3)
 
 
 async def test_cluster_failover_fails_no_request(stack):
-    cluster = stack.enter_context(RemoteCluster(replicas=1, failure_timeout=60))
+    cluster = await used(stack, RemoteCluster(replicas=1, failure_timeout=60))
     async with Traffic(cluster, wait=EARLY):
         await asyncio.to_thread(cluster.failover)
         await asyncio.sleep(3)
@@ -156,6 +166,7 @@ async def test_names_in_other_slots_do_not_notice_that_a_nodes_lowest_slots_move
     cluster = stack.enter_context(RemoteCluster(replicas=1, failure_timeout=60))
     # A node that was once promoted has more of a past to lose with those slots.
     source = await asyncio.to_thread(cluster.failover)
+    await skip_first_pause(cluster)
     target = next(node for node in cluster.primaries() if node is not source)
     async with Traffic(cluster):
         await asyncio.to_thread(cluster.reshard, source, target, slots=3)
@@ -166,7 +177,6 @@ async def test_names_in_other_slots_do_not_notice_that_a_nodes_lowest_slots_move
 async def test_a_hundred_holders_share_the_cost_of_confirming_the_primary(stack):
     server, address = remote_server(stack)
     server.add_replica().kill()
-    # With no pause, all this connecting is over before the other tests begin their switchovers.
     leases = [await Lock(unpaused(address), f"held:{number}").acquire() for number in range(100)]
     await asyncio.sleep(2)
     server.admin.config_resetstat()

@@ -28,7 +28,7 @@ class Traffic:
             asyncio.create_task(self._every(0.05, self._request)),
             asyncio.create_task(self._every(3, self._new_process)),
         ]
-        # A switchover is quick only from a primary that has been confirmed since its own pause.
+        # The work is to meet stores in steady use, on a primary that they have confirmed.
         await asyncio.sleep(2)
         return self
 
