@@ -1,6 +1,7 @@
 """The benchmark runs, and its checks can fail. Nothing here asserts a speed."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -23,6 +24,8 @@ from tests.measuring.broken_locks import (
 )
 from verify.rig.servers import Server
 
+ROOT = Path(__file__).parents[2]
+CHEAP_FORKS = Path(__file__).with_name("cheap_forks")
 NO_SERVER = contenders.Setup("", "", borrowed=False)
 
 
@@ -33,7 +36,8 @@ def no_pause_on_new_servers(monkeypatch):
 
 def benchmark(*args, status=0):
     command = [sys.executable, "-m", "benchmarks", *map(str, args)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(CHEAP_FORKS)])}
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == status, done.stderr
     return done
 
