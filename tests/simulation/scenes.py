@@ -85,9 +85,15 @@ async def settled(world, kind="single", replicas=1, **config):
         case "cluster" | "one shard":
             topology = Cluster(world, make, 3 if kind == "cluster" else 1, replicas, [KEY.encode()])
     await topology.synchronized()
-    await (await Actor(world, topology, briefly).inside()).done()
-    await sleep(70)
+    await world.process().run(_first_use(world, topology))
+    await sleep(82)
     return topology
+
+
+async def _first_use(world, topology):
+    """It neither waits out the pause nor stays connected, since both are dear to simulate."""
+    async with world.store(topology, restart_grace=0) as store, world.api.Lock(store, "job"):
+        pass
 
 
 async def settled_server(world, **config):

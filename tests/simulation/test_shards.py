@@ -227,7 +227,7 @@ PLANTED = {
         ("_redis/shards/balance.py", "self._loads[giver] - 2", "self._loads[giver] - 3"),
     ),
 }
-FOUND_AT = {"shares may differ by two": 3}  # where a search begins, to save time
+FOUND_AT = {"shares may differ by two": 5}  # where a search begins, to save time
 
 
 @pytest.mark.parametrize("bug", PLANTED)
