@@ -13,6 +13,7 @@ import pytest
 
 from verify.faults import checks, promises
 from verify.faults.history import Cause, Fault, History, Hold, Journal, Outage, Starvation, Update
+from verify.faults.rig import ALREADY_IN_USE
 from verify.faults.run import schedule
 from verify.faults.scene import faults_for
 from verify.faults.starvation import StarvationMeter
@@ -245,28 +246,36 @@ def check(*args):
 WEAK = [
     ("redis-py", "single", "flush", [checks.OVERLAP]),
     ("redis-py", "single", "stop-before-write", [checks.LOST_UPDATE]),
-    ("graceless", "replaced", "replace-server", [checks.OVERLAP]),
+    ("graceless", None, "replace-server", [checks.OVERLAP]),
 ]
 
 
 @on_linux
 def test_the_checker_passes_asynclock_on_each_topology_and_catches_weak_locks(subtests):
-    """The runs mostly wait, so all go side by side."""
+    """The runs mostly wait, so they go side by side. All at once, they would starve each other."""
+
+    def run_sound(topologies):
+        return check(*(f"--topology={each}" for each in topologies), "--faults=1", "--runs=1")
 
     def run_weak(peer, topology, fault):
-        options = ["--peer", peer, "--topology", topology, "--only", fault]
-        return check(*options, "--runs=2", "--faults=1")
+        # With no topology given, the checker takes each that can have the fault.
+        chosen = ["--topology", topology] if topology else []
+        return check("--peer", peer, *chosen, "--only", fault, "--runs=2", "--faults=1")
 
-    with ThreadPoolExecutor(len(WEAK) + 1) as pool:
-        default = pool.submit(check, "--faults=1", "--runs=1")
-        weak = [pool.submit(run_weak, *row[:3]) for row in WEAK]
+    new = [each for each in TOPOLOGIES if each not in ALREADY_IN_USE]
+    with ThreadPoolExecutor(2) as pool:
+        sound = [(new, pool.submit(run_sound, new))]
+        weak = [pool.submit(run_weak, *row[:3]) for row in WEAK[:-1]]
+        sound.append((ALREADY_IN_USE, pool.submit(run_sound, ALREADY_IN_USE)))
+        weak.append(pool.submit(run_weak, *WEAK[-1][:3]))
 
-    with subtests.test("asynclock"):
-        report = default.result()
-        assert report["violations"] == []
-        for topology in TOPOLOGIES:
-            assert report["figures"][topology]["faults"] == 1
-            assert report["figures"][topology]["updates"] > 0
+    for topologies, run in sound:
+        with subtests.test(f"asynclock on {', '.join(topologies)}"):
+            report = run.result()
+            assert report["violations"] == []
+            for topology in topologies:
+                assert report["figures"][topology]["faults"] == 1
+                assert report["figures"][topology]["updates"] > 0
 
     for (peer, _, fault, kinds), run in zip(WEAK, weak, strict=True):
         with subtests.test(f"{peer} under {fault}"):

@@ -1,5 +1,6 @@
 """Run workers under faults, check their history, and exit with 1 on any violation."""
 
+import gc
 import itertools
 import json
 import multiprocessing
@@ -116,6 +117,7 @@ def main(
         jobs = [(*plan, list(map(str, only or ())), directory, str(peer)) for plan in plans]
         processes = multiprocessing.get_context("fork")
         shared_budget = processes.Semaphore(max(faults - len(jobs), 0))
+        gc.freeze()  # A collection in a fork would copy every page that it inherits.
         with processes.Pool(len(jobs), prepare_runner, [shared_budget]) as pool:
             results = pool.starmap(run_within_budget, jobs, chunksize=1)
             pool.close()  # since an idle runner may miss the signal that would terminate it

@@ -1,5 +1,6 @@
 """One topology, its workers, a proxy between each worker and each server, and the resource."""
 
+import asyncio
 import json
 import os
 import random
@@ -10,6 +11,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from verify.rig.disguise import DAY
+from verify.rig.past import skip_first_pause
 from verify.rig.proxy import Proxy
 from verify.rig.servers import HOST, Child, Server, until
 
@@ -23,6 +25,8 @@ from .worker import main as work
 
 WORKERS = 3
 ONE_ADDRESS = ("address", "replaced")
+# The others begin with a pause. On these it would be the same as on "single" or "cluster".
+ALREADY_IN_USE = ("rdb", "aof", "aof-always", "volatile-lru", *ONE_ADDRESS, "one-shard")
 AGES = (None, None, 660, DAY, 400 * DAY)  # with None, a server shows its true uptime
 
 
@@ -56,6 +60,8 @@ class Rig:
                 self._spares.append(Forked(work, _environment(), self._log))
             self.resource = stack.enter_context(Server("--hz", 1))
             self.group = stack.enter_context(TOPOLOGIES[self.topology]())
+            if self.topology in ALREADY_IN_USE:
+                asyncio.run(skip_first_pause(self.group))
             for server in self.group.servers:
                 self.give_any_age(server)
             self._stack = stack

@@ -1,8 +1,9 @@
 """Gives new servers a past, so that nobody has to wait out their first pause."""
 
+import itertools
 import json
 
-from asynclock import Store
+from asynclock import Lock, Store
 from verify.rig.topologies import Cluster, Topology
 
 AGE = 3600
@@ -20,12 +21,23 @@ async def skip_first_pause(site, **options):
         primary = site.primary("") if isinstance(site, Topology) else site
         client, primaries = primary.client(**options), [primary]
     async with Store(client, restart_grace=0) as store:
-        await store.ready()
+        for server in primaries:
+            async with Lock(store, _name_on(site, server), wait=None):
+                pass
     for server in primaries:
-        keys = server.admin.keys("*\0server:epoch")
+        # A Cluster node has several copies, of which some may be reserved and never written.
+        copies = server.admin.keys("*\0server:epoch")
+        keys = [key for key in copies if server.admin.hexists(key, "record")]
         assert keys, f"{server} has no record of an epoch"
         for key in keys:
             _backdate(server.admin, key)
+
+
+def _name_on(site, server):
+    names = (f"first use {number}" for number in itertools.count())
+    if isinstance(site, Cluster):
+        names = (name for name in names if site.primary(f"asynclock:{name}") is server)
+    return next(names)
 
 
 def _backdate(admin, key):
