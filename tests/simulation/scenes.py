@@ -85,15 +85,20 @@ async def settled(world, kind="single", replicas=1, **config):
         case "cluster" | "one shard":
             topology = Cluster(world, make, 3 if kind == "cluster" else 1, replicas, [KEY.encode()])
     await topology.synchronized()
-    await world.process().run(_first_use(world, topology))
-    await sleep(82)
+    await use_once(world, topology)
+    await sleep(12 + 70)  # the pause, and the idle time
     return topology
 
 
-async def _first_use(world, topology):
-    """It neither waits out the pause nor stays connected, since both are dear to simulate."""
-    async with world.store(topology, restart_grace=0) as store, world.api.Lock(store, "job"):
-        pass
+async def use_once(world, target):
+    """Begin its first epoch. The process neither waits out the pause nor stays connected, since
+    both are dear to simulate."""
+
+    async def use():
+        async with world.store(target, restart_grace=0) as store, world.api.Lock(store, "job"):
+            pass
+
+    await world.process().run(use())
 
 
 async def settled_server(world, **config):

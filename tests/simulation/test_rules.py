@@ -13,7 +13,7 @@ from verify.simulate.library import load
 from verify.simulate.topologies import DISAGREEMENT
 from verify.simulate.world import World
 
-from .scenes import FOREVER, KEY, Actor, Traffic, briefly, settled
+from .scenes import FOREVER, KEY, Actor, Traffic, briefly, settled, use_once
 from .support import until
 
 STORIES = {}
@@ -264,8 +264,8 @@ async def a_holder_moves_to_a_third_primary_before_a_lossless_switchover(stage):
 def has_two_holders(story, bug):
     async def tell(world):
         stage = Stage(world)
-        await (await stage.actor(body=briefly).inside()).done()
-        await sleep(40)  # which is past every grace period of these stories
+        await use_once(world, stage)
+        await sleep(52)  # which is past every grace period of these stories
         return await story(stage)
 
     world = World(library=load(None, patches_of(bug)))
