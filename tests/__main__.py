@@ -29,7 +29,7 @@ def main():
         # One of these tests may have to wait for its CPU until the first step is over.
         command = ["nice", "-n", "19", *pytest(2, "--timeout=600", *COMPUTING)]
         computing = Child(command, stdout=output, stderr=subprocess.STDOUT)
-        steps = [pytest(7, *ORDINARY), *(pytest(n, folder) for folder, n in CROWDED.items())]
+        steps = [pytest(10, *ORDINARY), *(pytest(n, folder) for folder, n in CROWDED.items())]
         statuses = [subprocess.call(step) for step in steps]
         statuses.append(computing.process.wait())
         computing.kill()
