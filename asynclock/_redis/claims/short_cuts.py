@@ -54,14 +54,15 @@ class FirstTry:
             return False
         visit.before_acquire(terms, now)
         parts = protocol.record_parts(terms, link.client, session.origin, visit.may_evict)
-        self.link, self.sent_at, self.stray_looks = link, now, session.stray_looks
-        self.is_backed, self.is_plain = visit.may_evict, parts.is_plain
-        self.token = token = next(session.tokens)
-        self.ended: Future[None] = Future(loop=session.loop)
-        session.short_cuts[self] = None
+        token = next(session.tokens)
         how = protocol.TRY if now >= self._started + terms.wait else protocol.QUEUE
         request = protocol.acquire_request(keys, token, parts, self.task_name, how, 1, 0, 0, b"")
         link.post(request, self._on_reply, terms.patience, True)
+        # No reply is read before this returns, so the rest is done while Redis works.
+        self.link, self.sent_at, self.stray_looks = link, now, session.stray_looks
+        self.token, self.is_backed, self.is_plain = token, visit.may_evict, parts.is_plain
+        self.ended: Future[None] = Future(loop=session.loop)
+        session.short_cuts[self] = None
         return True
 
     def _on_reply(self, reply: Any) -> None:
@@ -113,8 +114,8 @@ class PlainRelease:
         keys = protocol.keys_of(session.prefix, name)
         request = protocol.release_request(keys, token, fence, holder.is_alone, b"", link.client)
         session.short_cuts[self] = None
-        session.recent_releases.append((now, name, token, fence, b""))
         link.post(request, self._on_reply, holder.terms.patience)
+        session.recent_releases.append((now, name, token, fence, b""))
 
     def _on_reply(self, reply: Any) -> None:
         if type(reply) is list:
