@@ -4,9 +4,7 @@ import asyncio
 import multiprocessing
 import os
 import signal
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
-from multiprocessing import forkserver
 
 PATIENCE = 60
 
@@ -58,17 +56,6 @@ def running(*jobs):
             workers.append(Worker(*job))
             stack.callback(workers[-1].kill)
         yield workers
-
-
-def forked_pool(size):
-    """A pool of forked processes, whose workers all come from this process's fork server."""
-    forkserver.ensure_running()
-    return ProcessPoolExecutor(size, multiprocessing.get_context("fork"), _keep_fork_server)
-
-
-def _keep_fork_server():
-    # multiprocessing would check on the server with `waitpid`, which only its parent may call.
-    forkserver._forkserver.ensure_running = lambda: None
 
 
 async def report_and_wait(pipe, message="ready"):

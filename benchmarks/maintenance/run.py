@@ -1,12 +1,15 @@
 """Runs each operation once for each lock, many side by side, each in a process of its own."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 from redis import RedisError
 
 from benchmarks import services
 from benchmarks.maintenance.fleet import LOCKS
 from benchmarks.maintenance.operations import DEMANDING, OPERATIONS
 from benchmarks.maintenance.site import Site
-from benchmarks.workers import Failed, forked_pool
+from benchmarks.workers import Failed
 
 ROWS = {operation.__name__.replace("_", "-"): operation for operation in OPERATIONS}
 
@@ -23,7 +26,7 @@ def run(names, jobs, scale, track):
         turns = [
             (n, lock) for n in names if (ROWS[n] in DEMANDING) == is_demanding for lock in LOCKS
         ]
-        pool = forked_pool(at_once)
+        pool = ProcessPoolExecutor(at_once, multiprocessing.get_context("fork"))
         try:
             runs = [(*turn, pool.submit(_measure, *turn, scale)) for turn in turns]
             for name, lock, future in track(runs):
