@@ -1,6 +1,7 @@
 """A group of holds, whose parts the test renews, loses and releases by hand."""
 
 import asyncio
+from math import inf
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -123,12 +124,12 @@ async def test_a_fence_above_all_is_agreed_as_soon_as_enough_parts_decide_it(tim
 
 
 @pytest.mark.parametrize("answer", [True, False])
-async def test_a_group_within_a_group_says_whether_it_has_adopted(answer):
+async def test_a_group_within_a_group_says_whether_and_when_it_has_adopted(time, answer):
     group = group_of(1, Part())
     adopting = await started(group.adopt(7))
     group.parts[0].answer.set_result(answer)
     await settle()
-    assert adopting.result() is answer
+    assert (adopting.result(), group.agreed_at) == (answer, time.now if answer else -inf)
 
 
 async def test_agreeing_ends_at_its_limit(time):

@@ -37,6 +37,12 @@ def holder():
     return holder
 
 
+@pytest.mark.parametrize(("agreed_at", "since"), [(None, 1000), (990, 1000), (1005, 1005)])
+def test_its_limits_count_from_its_grant_or_from_when_its_group_was_whole(holder, agreed_at, since):
+    holder.owner = agreed_at and SimpleNamespace(agreed_at=agreed_at)
+    assert holder.held_since == since
+
+
 def overtake(hold, other_thread):
     """Let `other_thread` act just before the next ending is noted."""
 

@@ -538,11 +538,12 @@ async def test_a_move_says_how_long_the_limits_have_been_running(bench, agreed_a
     assert (bench.out, bench.sent[0].arguments[-1]) == ([scripts.RECLAIM], held_for)
 
 
-async def test_a_move_leaves_enough_of_max_hold_for_the_deadline(bench):
+@pytest.mark.parametrize(("deadline", "held_for"), [(1013, b"1000"), (1015, b"0")])
+async def test_a_move_leaves_enough_of_max_hold_for_the_deadline(bench, deadline, held_for):
     """As when a request that restarted the limits was delayed on its way to the old primary."""
     holder = bench.hold(max_hold=12)
-    holder.deadline = 1013
+    holder.deadline = deadline
     bench.connect("second")
     bench.pass_time(3)
     bench.renewal.tick(bench.now)
-    assert bench.sent[0].arguments[-1] == b"1000"  # so that the claim may last until 1014
+    assert bench.sent[0].arguments[-1] == held_for

@@ -147,12 +147,14 @@ class Record:
 
 def reading_of(state: bytes | None, stored: bytes | None, now: float, sent: float) -> Reading:
     version, confirmed, *_ = (state or _NO_STATE).split(b" ")
-    epoch = _decode(stored) if state and stored else None
+    epoch = _decode(stored) if state else None
     return Reading(epoch, version, int(confirmed) / 1000, now, sent, clock.now())
 
 
-def _decode(stored: bytes) -> Epoch | None:
+def _decode(stored: bytes | None) -> Epoch | None:
     """A later release may add fields. What cannot be read is no record."""
+    if not stored:
+        return None
     try:
         everything = json.loads(stored)
         fields = {name: everything[name] for name in Epoch.__dataclass_fields__}
