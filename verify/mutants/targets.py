@@ -23,6 +23,7 @@ PYTHON = {
     "_redis/claims/renewal.py": [_CLAIMS, "tests/leases/test_renewal_states.py"],
     "_redis/claims/release.py": [_CLAIMS, "tests/leases/test_release_states.py", _FIRST_TRIES],
     "_redis/claims/short_cuts.py": [_FIRST_TRIES],
+    "_redis/renewer.py": ["tests/leases/test_renewer_rounds.py"],
 }
 
 # Of these files, only the functions whose names begin so are mutated.
