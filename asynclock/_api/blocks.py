@@ -186,16 +186,16 @@ class Block:
         guard = guard_of(task, f"lock {shorten(self.state.request.name)!r} was lost")
         if guard not in self._guards:
             self._guards += (guard,)
-            task.add_done_callback(lambda _: self._forget(guard), context=Context())
+            task.add_done_callback(self._forget, context=Context())
             guard.add(self, partial(self._is_news_of_loss, reader is not None))
 
     def _is_news_of_loss(self, in_reader: bool, error: BaseException) -> bool:
         """Whether a task that is handling this has already begun to leave the block."""
         return self.state.has_raised(error) or (in_reader and isinstance(error, GeneratorExit))
 
-    def _forget(self, guard: Guard) -> None:
+    def _forget(self, task: Task) -> None:
         """A guard refers to its task, whose traceback would keep a dropped generator alive."""
-        self._guards = tuple(each for each in self._guards if each is not guard)
+        self._guards = tuple(each for each in self._guards if each.task is not task)
 
     # The end
 
@@ -263,6 +263,8 @@ class Block:
         running = running_task()
         mine = guards.get(running) if running else None
         ended = [guard for guard in self._guards if guard.remove(self)]
+        for guard in self._guards:  # or a task that lives on would keep every block that it lost
+            guard.task.remove_done_callback(self._forget)
         self._guards = ()
         if running is None or mine is None or mine not in ended or not mine.sent:
             return False

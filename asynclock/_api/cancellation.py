@@ -50,7 +50,7 @@ class Guard:
     """
 
     def __init__(self, task: Task, text: str, cleanup_time: float = timing.CLEANUP_TIME) -> None:
-        self._task = task
+        self.task = task
         self._text = text
         self._cleanup_time = cleanup_time
         self._blocks: dict[object, None] = {}
@@ -71,10 +71,10 @@ class Guard:
         if self._timer is not None:
             return
         # A task that has started an eager one is running too, though it is not the current one.
-        is_running = getattr(self._task.get_coro(), "cr_running", False)
-        if is_running or asyncio.current_task() is self._task:
+        is_running = getattr(self.task.get_coro(), "cr_running", False)
+        if is_running or asyncio.current_task() is self.task:
             # It might leave the block without awaiting, and a cancel cannot be taken back.
-            self._timer = self._task.get_loop().call_soon(self._begin, is_news, context=Context())
+            self._timer = self.task.get_loop().call_soon(self._begin, is_news, context=Context())
         else:
             self._begin(is_news)
 
@@ -85,17 +85,17 @@ class Guard:
             return False
         self._retire()
         for _ in range(self.sent):
-            self._task.uncancel()
+            self.task.uncancel()
         if self._timer is not None and all(task.done() for task in self._reached):
             self._timer.cancel()
         return True
 
     def _retire(self) -> None:
-        if guards.get(self._task) is self:
-            del guards[self._task]
+        if guards.get(self.task) is self:
+            del guards[self.task]
 
     def _begin(self, is_news: IsNews) -> None:
-        task = self._task
+        task = self.task
         if task_inspection.AVAILABLE and not task.done():
             self._earlier = task_inspection.exceptions_handled(task)
             if any(map(is_news, self._earlier)):
@@ -107,14 +107,14 @@ class Guard:
         self._check()
 
     def _check(self) -> None:
-        task, overdue = self._task, clock.now() >= self._cleanup_until
+        task, overdue = self.task, clock.now() >= self._cleanup_until
         self._reached = {each: None for each in self._reached if not each.done()}
         inside = bool(self._blocks) and not task.done()
         if not inside and (overdue or not self._reached):
             self._retire()
             return
-        if overdue:
-            targets = [task]
+        if overdue:  # A TaskGroup that has cancelled its children passes on no further cancel.
+            targets = [task, *self._reached]
         else:
             watched = [task, *self._reached] if inside else [*self._reached]
             targets = [each for each in watched if self._has_swallowed(each)]
@@ -133,7 +133,7 @@ class Guard:
     def _cancel(self, target: Task) -> None:
         message = _Message(self._text)
         self._messages = [*(each for each in self._messages if each()), weakref.ref(message)]
-        self.sent += target is self._task
+        self.sent += target is self.task
         target.cancel(message)
         if task_inspection.AVAILABLE:
             self._follow(target)

@@ -814,3 +814,15 @@ def test_a_generator_that_outlives_its_loop_releases_as_it_is_dropped(monkeypatc
         del generator
     assert bench.released == [process == "goes on"]
     block._abandon()  # This takes it out of the tables, which later tests share.
+
+
+async def test_a_task_that_lives_on_keeps_nothing_of_a_block_that_it_has_lost(bench):
+    with suppress(LockLost):
+        async with bench.lock() as lease:
+            bench.holds[-1].revoke()
+            await sleep(LONG)
+    lost = weakref.ref(lease)
+    del lease
+    await sleep(LONG)
+    gc.collect()
+    assert lost() is None

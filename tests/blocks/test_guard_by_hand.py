@@ -112,12 +112,8 @@ async def test_a_swallowed_cancel_is_followed_by_another_and_all_are_taken_back(
     assert bench.now < 0.1
 
 
-# A TaskGroup passes only the first cancel on to its children, so it has no case of long cleanup.
-@pytest.mark.parametrize(
-    ("run", "needs", "gets"),
-    [(run, 0.5, 0.5) for run in PLACES]
-    + [(run, LONG, 1) for run in PLACES if run not in (in_group, two_deep)],
-)
+@pytest.mark.parametrize(("needs", "gets"), [(0.5, 0.5), (LONG, 1)])
+@pytest.mark.parametrize("run", PLACES)
 async def test_cleanup_gets_a_second_and_no_more(bench, run, needs, gets):
     await sleep(3)
     task = await lose(bench, partial(run, partial(clean_up, needs)))

@@ -9,6 +9,7 @@ LUA_FOLDER = LIBRARY / "_redis" / "lua"
 _HOLDS = ["tests/leases/test_hold_endings.py"]
 _CLAIMS = "tests/leases/test_claim_states.py"
 _FIRST_TRIES = "tests/leases/test_short_cut_states.py"
+_BLOCKS = "tests/blocks/test_blocks_by_hand.py"
 PYTHON = {
     "_redis/epoch/rules.py": ["tests/leases/test_epoch_rules.py"],
     "_core/timing.py": ["tests/leases/test_timing.py"],
@@ -24,6 +25,9 @@ PYTHON = {
     "_redis/claims/release.py": [_CLAIMS, "tests/leases/test_release_states.py", _FIRST_TRIES],
     "_redis/claims/short_cuts.py": [_FIRST_TRIES],
     "_redis/renewer.py": ["tests/leases/test_renewer_rounds.py"],
+    "_api/lease_state.py": ["tests/leases/test_lease_state.py"],
+    "_api/blocks.py": [_BLOCKS],
+    "_api/cancellation.py": ["tests/blocks/test_guard_by_hand.py", _BLOCKS],
 }
 
 # Of these files, only the functions whose names begin so are mutated.
