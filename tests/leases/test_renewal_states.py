@@ -547,3 +547,10 @@ async def test_a_move_leaves_enough_of_max_hold_for_the_deadline(bench, deadline
     bench.pass_time(3)
     bench.renewal.tick(bench.now)
     assert bench.sent[0].arguments[-1] == held_for
+
+
+async def test_extend_counts_the_new_max_hold_from_the_same_date_as_redis_will(bench):
+    bench.hold(max_hold=60)
+    bench.pass_time(1)
+    bench.renewal.extend(Mock())
+    assert bench.sent[0].arguments[-1] == b"1000"

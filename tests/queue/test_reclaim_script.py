@@ -41,6 +41,13 @@ def fences(redis):
     return [holder.fence for holder in redis.snapshot().holders]
 
 
+def test_a_late_replay_does_not_take_back_a_longer_max_hold(redis):
+    assert reclaim(redis, max_hold=17_000, held_for=5000) == 10_000
+    contents = redis.contents()
+    late = reclaim(redis, max_hold=12_000, held_for=5000)
+    assert (late, redis.contents()) == (protocol.AGAIN, contents)
+
+
 def test_an_empty_server_gets_the_claim_under_its_old_fence_and_a_replay_changes_nothing(redis):
     assert reclaim(redis) == 10_000
     contents = redis.contents()

@@ -212,6 +212,22 @@ def test_an_extension_may_say_how_long_max_hold_has_been_running(name):
     assert name.send(extend_request("na.1", FIRST)) == 8000
 
 
+@pytest.mark.parametrize("late", ["acquire", "extend"])
+def test_a_late_request_does_not_take_back_a_longer_max_hold(name, late):
+    def terms(max_hold):
+        return protocol.arguments_of(acquire_request("na.1", max_hold=max_hold))[9]
+
+    def extend(max_hold):
+        request = protocol.extend_request((KEYS.lock,), b"na.1", FIRST, terms(max_hold), 0, None)
+        return name.send(request)
+
+    name.hold("na.1", max_hold=12_000)
+    name.set_clock(START + 5000)
+    assert extend(17_000) == 10_000
+    extend(12_000) if late == "extend" else name.ask("na.1", serial=2, max_hold=12_000)
+    assert name.expiries()[LOCK] == START + 15_000
+
+
 def test_a_ticket_is_good_only_for_a_detached_hold(name):
     name.hold("na.1")
     assert name.ask("nb.1", ticket="na.1") == ENDED

@@ -149,8 +149,9 @@ class Renewal(Errand):
         held_for: float | None = None
         if holder.owner is None or not holder.owner.is_handed_out:
             held_for = 0  # Until a caller has the whole of a group, its limits have not begun.
-        elif link.visit.epoch.id != holder.visit.epoch.id:
-            held_for = self._held_for(now)  # A claim that it finds there is dated by another clock.
+        elif self._askers or link.visit.epoch.id != holder.visit.epoch.id:
+            # A new max_hold counts from our date, and an inherited claim has another clock's.
+            held_for = self._held_for(now)
         keys = protocol.extend_keys(session.prefix, holder.name, holder.is_backed, adopts)
         terms, adopt = self._stored_terms(link), agreed if adopts else 0
         request = protocol.extend_request(keys, holder.token, fence, terms, adopt, held_for)

@@ -62,6 +62,7 @@ mine = (mine or waiting) and find_holder(token)
 if mine then
   if mine.state == 'revoked' or mine.state == 'released' then return 'ended' end
   if not next_look(mine) then return 'again' end -- it has expired, and advance will drop it
+  if mine.state == 'held' and is_outdated(claim, mine) then return 'ended' end
   claim.state, claim.fence = 'held', mine.fence
   claim.since = mine.state == 'offered' and now or mine.since
   claim.expires = capped(claim, claim.expires)

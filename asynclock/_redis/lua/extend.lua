@@ -15,7 +15,8 @@ if claim.state == 'revoked' then return 'revoked' end
 if claim.state ~= 'held' or claim.expires < now then return 'gone' end
 
 if terms ~= '' and terms ~= claim.terms then
-  claim = new_claim(token, 'held', claim.fence, claim.since, 0, claim.serial, terms)
+  local asked = new_claim(token, 'held', claim.fence, claim.since, 0, claim.serial, terms)
+  if not is_outdated(asked, claim) then claim = asked end
 end
 claim.fence = adopted or fence
 if held_for then claim.since = now - held_for end

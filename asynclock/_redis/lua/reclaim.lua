@@ -15,6 +15,7 @@ if mine and mine.fence == fence and (mine.state == 'released' or mine.state == '
 end
 
 local claim = new_claim(token, 'held', fence, now - held_for, 0, '1', terms)
+if mine and mine.fence == fence and is_outdated(claim, mine) then return 'again' end
 local may_share = (claim.mode == 'read' and held.mode == 'read') or (tonumber(claim.mode) and tonumber(held.mode or ''))
 local last_fence = tonumber(redis.call('GET', fence_key) or 0)
 if has_had_grant(last_fence, before, token, not may_share) then return 'again' end

@@ -85,6 +85,12 @@ local function capped(claim, time)
   return math.min(time, claim.since + claim.max_hold)
 end
 
+-- A hold's max_hold only grows. So a request with a shorter one was delayed on a connection that its
+-- sender has given up, and must not take back time that a later request was promised.
+local function is_outdated(asked, stored)
+  return asked.token == stored.token and asked.max_hold < stored.max_hold
+end
+
 -- Until when a holder keeps others out: for sure, and as long as it stays connected.
 local function hold_ends(claim)
   local state, expires = claim.state, claim.expires
