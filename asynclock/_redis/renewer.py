@@ -180,9 +180,9 @@ class Renewer:
                     _end_waits(session, site.session())
                 else:  # only its own thread can be sure that no waiter is just taking a grant
                     with suppress(RuntimeError):
-                        has_waiters, withdrawal = bool(session.waiters), Leaving()
+                        is_asking, withdrawal = session.has_claims(), Leaving()
                         session.loop.call_soon_threadsafe(_end_waits, session, session)
-                        if has_waiters:
+                        if is_asking:
                             session.loop.call_soon_threadsafe(_after_releases, session, withdrawal)
                             withdrawals.append(withdrawal)
         leavings: list[Leaving] = [holder.end_with(EXITING, loop) for holder in ending]

@@ -236,6 +236,10 @@ class Session:
         if not self.heartbeat.beating:
             self.heartbeat.keep_beating(clock.now())
 
+    def has_claims(self) -> bool:
+        """Safe from any thread, since it looks in the order in which a claim moves."""
+        return bool(self.short_cuts or self.waiters or self.errands)
+
     def unfold(self) -> None:
         """Turn each short cut into its errand, for a caller that needs to see them all."""
         for short_cut in list(self.short_cuts):

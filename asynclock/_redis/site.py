@@ -65,7 +65,7 @@ class Site:
     def is_in_use(self) -> bool:
         """It looks in the order in which a claim moves, since another thread may be moving one."""
         sessions = self.sessions.copy().values()
-        is_asking = any(s.short_cuts or s.waiters or s.errands for s in sessions)
+        is_asking = any(session.has_claims() for session in sessions)
         return is_asking or bool(self.holders or self.finishing)
 
     # What sessions and claims tell us

@@ -96,6 +96,9 @@ class Session:
         self.waiters.update({id(waiter): waiter for waiter in self.short_cuts})
         self.short_cuts.clear()
 
+    def has_claims(self):
+        return bool(self.short_cuts or self.waiters or self.errands)
+
     def holders_that_end(self):
         return self.ending
 
@@ -463,6 +466,13 @@ async def test_a_running_loop_withdraws_its_own_waiters_and_the_exit_waits_for_t
     assert (process.wakeup.is_set, waiter.refusal) == (True, None)
     session.loop.turn(timing.EXIT_REFUSAL_DELAY)
     assert (type(waiter.refusal), str(waiter.refusal)) == (Refused, EXITING.reason)
+
+
+@pytest.mark.parametrize("kind", ["short_cuts", "errands"])
+async def test_an_exit_also_waits_for_a_first_try_or_a_release_on_a_running_loop(process, kind):
+    process.errand(getattr(process.session("running"), kind))
+    await process.exit()
+    assert not process.wakeup.is_set
 
 
 @pytest.mark.parametrize(("state", "has_waiter"), [("running", False), ("closing just now", True)])

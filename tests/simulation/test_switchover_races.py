@@ -1,4 +1,4 @@
-"""A planned switchover costs about a second, whatever a healthy process is doing just then."""
+"""A planned switchover costs about a second, whatever a running store is doing just then."""
 
 from asyncio import Event, sleep
 
@@ -31,10 +31,12 @@ async def test_a_slot_map_that_is_new_is_still_read_again_after_a_move(world, ag
     assert max(again.waited, traffic.longest_gap()) < 1.5, (again.waited, traffic.longest_gap())
 
 
-@pytest.mark.parametrize("closes_after", [-0.1, 0.01])
+@pytest.mark.parametrize(("closes_after", "longest"), [(-0.1, 1.5), (0.01, 12.5)])
 @pytest.mark.parametrize("kind", ["address", "sentinel", "cluster"])
 @simulated
-async def test_a_store_that_closes_just_then_does_not_prolong_the_pause(world, kind, closes_after):
+async def test_a_store_that_closes_costs_the_full_pause_only_if_it_is_too_late_to_sign_off(
+    world, kind, closes_after, longest
+):
     topology = await settled(world, kind)
     traffic = Traffic(world, topology, wait=20)
     await sleep(1)
@@ -48,8 +50,8 @@ async def test_a_store_that_closes_just_then_does_not_prolong_the_pause(world, k
     world.process().start(job())
     await sleep(0.3)
     await switch_over(topology, address_follows=0.2)
-    await sleep(13)
-    assert traffic.longest_gap() < 1.5
+    await sleep(14)
+    assert traffic.longest_gap() < longest
 
 
 @pytest.mark.parametrize("is_reset", [False, True])

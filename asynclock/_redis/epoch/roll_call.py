@@ -71,8 +71,12 @@ async def _attempt(store: Store, old: Visit, old_primary: "_OldPrimary") -> None
     is_successor = not is_same_epoch and new.began_by > old.began_by
     # Sealing comes first, since that is what tells the other stores to move.
     final = await old_primary.final_roster(new) if is_successor else None
+    look_at = clock.now() + _SLOWEST_POLL
     while store.leases_astray(old, new):
         _require_open(new)
+        if clock.now() >= look_at:  # An idle visit would never learn that its epoch has ended.
+            look_at = clock.now() + _SLOWEST_POLL
+            new.look()
         await asyncio.sleep(_POLL)
     old.link.close_pushes()  # which tells a local server that our leases have moved
     record = new.record

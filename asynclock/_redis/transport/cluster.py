@@ -130,6 +130,12 @@ class ClusterMap:
             self.owners[slots.start : slots.stop] = [primary] * len(slots)
         self.take_nodes(view)
 
+    def take_move(self, slot: int, owner: Address) -> None:
+        self.owners[slot] = owner
+        if owner not in self.replicas:  # However new the map is, it lacks this primary's slots.
+            self.suspects.add(owner)
+            self._refreshed_at = -inf
+
     def take_departures(self, view: list[_Range], node: Address) -> None:
         """Note the slots that `node` says it has lost. Those whom it holds back get no MOVED."""
         for slots, primary, _ in view:
@@ -223,9 +229,7 @@ class ClusterPrimary(Primary):
         self._map.suspects.add(self._address)
 
     def moved(self, redirect: Redirect) -> Exception:
-        owner = self._map.owners[redirect.slot] = self._map.remap(redirect.address, self._address)
-        if owner not in self._map.replicas:
-            self._map.suspects.add(owner)
+        self._map.take_move(redirect.slot, self._map.remap(redirect.address, self._address))
         return Again(f"slot {redirect.slot} has moved")
 
 
