@@ -61,8 +61,9 @@ class Guard:
         # What the task was handling before the loss. It is no sign that our cancel has arrived.
         self._earlier: list[BaseException] = []
         # Tasks that a cancel was passed on to. `gather` raises as soon as one of them does, and
-        # leaves behind another that swallowed it, which is still the body's work.
-        self._reached: dict[Task, None] = {}
+        # leaves behind another that swallowed it, which is still the body's work. Each has the
+        # time at which its own cleanup is overdue.
+        self._reached: dict[Task, float] = {}
         self.sent = 0
 
     def add(self, block: object, is_news: IsNews = lambda _: False) -> None:
@@ -107,14 +108,15 @@ class Guard:
         self._check()
 
     def _check(self) -> None:
-        task, overdue = self.task, clock.now() >= self._cleanup_until
-        self._reached = {each: None for each in self._reached if not each.done()}
+        task, now = self.task, clock.now()
+        overdue = now >= self._cleanup_until
+        self._reached = {each: until for each, until in self._reached.items() if not each.done()}
         inside = bool(self._blocks) and not task.done()
         if not inside and (overdue or not self._reached):
             self._retire()
             return
         if overdue:  # A TaskGroup that has cancelled its children passes on no further cancel.
-            targets = [task, *self._reached]
+            targets = [task, *(each for each, until in self._reached.items() if now >= until)]
         else:
             watched = [task, *self._reached] if inside else [*self._reached]
             targets = [each for each in watched if self._has_swallowed(each)]
@@ -143,7 +145,7 @@ class Guard:
         awaited = task_inspection.tasks_awaited(task)
         for each in awaited:
             if each.cancelling() and each not in self._reached and not each.done():
-                self._reached[each] = None
+                self._reached[each] = clock.now() + self._cleanup_time
                 self._follow(each)
         return awaited
 

@@ -391,6 +391,16 @@ async def test_work_that_gather_leaves_behind_is_followed_for_a_second(
     assert (await outcome(task), task.cancelling()) == (None, 0)
 
 
+async def test_a_child_that_is_cancelled_after_its_parents_cleanup_gets_a_second_too(bench):
+    async def body():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(clean_up(0.3))
+            await clean_up(0.9)
+
+    assert await outcome(await lose(bench, body)) is LockLost
+    assert bench.now == pytest.approx(1.2, abs=0.02)
+
+
 async def test_a_task_that_the_cancel_did_not_reach_is_left_alone(bench):
     async def body():
         try:

@@ -208,6 +208,7 @@ def test_a_grant_that_max_hold_cuts_short_says_so(name):
 
 def test_an_extension_may_say_how_long_max_hold_has_been_running(name):
     name.hold("na.1", max_hold=12_000)
+    name.set_clock(START + 5000)
     assert name.send(extend_request("na.1", FIRST, held_for=4)) == 8000
     assert name.send(extend_request("na.1", FIRST)) == 8000
 

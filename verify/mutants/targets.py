@@ -37,7 +37,8 @@ IN_PART = {"_redis/epoch/record.py": ("Reading.", "Record.attend", "reading_of")
 # which are equal only by accident.
 WITH_BOUNDARIES = ["_redis/epoch/rules.py", "_core/group.py"]
 
-_SCRIPTS = ["tests/queue/test_script_edges.py"]
+_LATE = "tests/queue/test_late_requests.py"
+_SCRIPTS = ["tests/queue/test_script_edges.py", _LATE]
 _SHORT_CUTS = [*_SCRIPTS, "tests/queue/test_fast_paths.py"]
 LUA = {
     "record.lua": _SCRIPTS,
@@ -46,7 +47,7 @@ LUA = {
     "acquire.lua": _SCRIPTS,
     "extend.lua": _SCRIPTS,
     "release.lua": _SCRIPTS,
-    "reclaim.lua": ["tests/queue/test_reclaim_script.py"],
+    "reclaim.lua": ["tests/queue/test_reclaim_script.py", _LATE],
     "late.lua": ["tests/queue/test_reclaim_script.py"],
     "epoch.lua": ["tests/queue/test_epoch_script.py"],
     "acquire_free.lua": _SHORT_CUTS,

@@ -33,8 +33,8 @@ local function keep_queue(has_new_key)
   end
 end
 
--- Only a request after the first can find its own token.
-local mine = serial ~= '1' and find_holder(token)
+-- Even a first request can find its own token, if its retry has overtaken it.
+local mine = find_holder(token)
 local waiting, outcome = false, 'queued'
 if serial ~= '1' and not mine and not ticket then
   local score = redis.call('ZSCORE', queue_key, token)
@@ -62,10 +62,9 @@ mine = (mine or waiting) and find_holder(token)
 if mine then
   if mine.state == 'revoked' or mine.state == 'released' then return 'ended' end
   if not next_look(mine) then return 'again' end -- it has expired, and advance will drop it
-  if mine.state == 'held' and is_outdated(claim, mine) then return 'ended' end
   claim.state, claim.fence = 'held', mine.fence
   claim.since = mine.state == 'offered' and now or mine.since
-  claim.expires = capped(claim, claim.expires)
+  renew(claim, mine.expires)
   update_holder(claim) -- a replay must write too, or WAIT would have nothing to wait for
   return granted()
 end

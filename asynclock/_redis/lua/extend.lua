@@ -14,13 +14,13 @@ if not claim or (claim.fence ~= fence and claim.fence ~= adopted) then return 'g
 if claim.state == 'revoked' then return 'revoked' end
 if claim.state ~= 'held' or claim.expires < now then return 'gone' end
 
+local promised = claim.expires
 if terms ~= '' and terms ~= claim.terms then
-  local asked = new_claim(token, 'held', claim.fence, claim.since, 0, claim.serial, terms)
-  if not is_outdated(asked, claim) then claim = asked end
+  claim = new_claim(token, 'held', claim.fence, claim.since, 0, claim.serial, terms)
 end
 claim.fence = adopted or fence
 if held_for then claim.since = now - held_for end
-claim.expires = capped(claim, now + claim.ttl)
+renew(claim, promised)
 update_holder(claim)
 if adopted and claim.fence > tonumber(redis.call('GET', fence_key) or 0) then
   redis.call('SET', fence_key, agreed)

@@ -13,14 +13,16 @@ if mine and mine.fence == fence and mine.state == 'revoked' then return 'revoked
 if mine and mine.fence == fence and (mine.state == 'released' or mine.state == 'detached') then
   return 'gone'
 end
+-- Its group has agreed on a greater fence since this request left.
+local is_there = mine and mine.token == token
+if is_there and mine.fence > fence then return 'again' end
 
 local claim = new_claim(token, 'held', fence, now - held_for, 0, '1', terms)
-if mine and mine.fence == fence and is_outdated(claim, mine) then return 'again' end
 local may_share = (claim.mode == 'read' and held.mode == 'read') or (tonumber(claim.mode) and tonumber(held.mode or ''))
 local last_fence = tonumber(redis.call('GET', fence_key) or 0)
 if has_had_grant(last_fence, before, token, not may_share) then return 'again' end
 
-claim.expires = capped(claim, now + claim.ttl)
+renew(claim, is_there and mine.expires or 0)
 if claim.expires <= now then return 'gone' end
 
 -- Stale data may have the holders only in the backup key, where only a backed claim is renewed.

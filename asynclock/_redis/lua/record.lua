@@ -85,10 +85,14 @@ local function capped(claim, time)
   return math.min(time, claim.since + claim.max_hold)
 end
 
--- A hold's max_hold only grows. So a request with a shorter one was delayed on a connection that its
--- sender has given up, and must not take back time that a later request was promised.
-local function is_outdated(asked, stored)
-  return asked.token == stored.token and asked.max_hold < stored.max_hold
+-- Gives a holder its next life, which never ends before the expiry that it was `promised` last.
+-- A request may have been delayed on a connection that its sender has given up. It then brings an
+-- older max_hold or date than a later request did, and the holder is counting on the later one.
+local function renew(claim, promised)
+  if claim.max_hold > 0 then
+    claim.since = math.max(claim.since, math.min(promised, now + claim.ttl) - claim.max_hold)
+  end
+  claim.expires = capped(claim, now + claim.ttl)
 end
 
 -- Until when a holder keeps others out: for sure, and as long as it stays connected.
