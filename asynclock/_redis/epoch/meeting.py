@@ -10,8 +10,9 @@ there, copies of the record are put in several slots, and stores use the first t
 
 import asyncio
 import re
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..._core import clock
@@ -206,20 +207,20 @@ async def _begin_epoch(greeting: _Greeting, primary: Primary, location: Location
     epoch = rules.revised(epoch, facts)
     if (await first.replace(known[first], epoch)).epoch == epoch:
         for record in others:
-            await _unless_moved(record.replace(known[record], epoch), known[record])
+            await _unless_moved(partial(record.replace, epoch=epoch), known[record])
     return confirmation.asked_at
 
 
 async def _reserve(copies: dict[Record, Reading]) -> dict[Record, Reading]:
     """This comes before the epoch is dated, so that no later flush can go unnoticed."""
-    readings = (_unless_moved(record.reserve(known), known) for record, known in copies.items())
+    readings = (_unless_moved(record.reserve, known) for record, known in copies.items())
     return dict(zip(copies, await asyncio.gather(*readings), strict=True))
 
 
-async def _unless_moved(change: Awaitable[Reading], known: Reading) -> Reading:
+async def _unless_moved(change: Callable[[Reading], Awaitable[Reading]], known: Reading) -> Reading:
     """A copy of the record whose Cluster slot is on another node by now stays as it was known."""
     try:
-        return await change
+        return await change(known)
     except ReplyError as error:
         if not has_code(error, "MOVED|ASK"):
             raise
