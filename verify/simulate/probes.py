@@ -9,6 +9,7 @@ import asyncio
 from itertools import count
 
 from . import bounds
+from .topologies import DISAGREEMENT
 from .troubles import Harm
 
 LONG_PAUSE = "pause too long"
@@ -49,6 +50,10 @@ class Probes:
         pause = 0 if self.is_open(key, asked) else bounds.longest_pause(plan.ttl)
         allowed = pause * (1 + 2 * bounds.DRIFT) + _ROUND_TRIPS * world.network.longest_round_trip
         allowed += bounds.TAKEOVER_WITHIN if pause else 0.01
+        if pause and self._run.topology.deaf_by(asked):
+            # It may be led to an old primary whose epoch has just begun. Only when all clients must
+            # agree does it believe those who say that this one is deposed.
+            allowed += DISAGREEMENT
         if plan.topology == "sentinel" or (plan.topology == "cluster" and plan.shards == 1):
             # It asks who the primary is once, and again when an epoch begins and when it opens.
             allowed += bounds.SILENT_PEER * (3 if pause else 1)
