@@ -219,8 +219,13 @@ class Promises:
             server.read_clock()
             for key in server.keyspace.live_keys():
                 is_shared = key.endswith(b"\0fence") or b"\0server" in key
-                if not (is_shared or once.may_stay(server, key)):
+                if not (is_shared or once.may_stay(server, key) or self._is_unswept(server, key)):
                     yield key, server
+
+    def _is_unswept(self, server, key):
+        """A backup that came with the data of a server that evicts. Only such servers are swept."""
+        policies = {each.config.policy for each in self._world.servers}
+        return b"}\0b:" in key and server.config.policy == "noeviction" and len(policies) > 1
 
     def check_nothing_is_left(self):
         for key, server in self.leftovers():
