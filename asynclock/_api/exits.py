@@ -11,9 +11,10 @@ keep what they find until they leave. So the exit method is a descriptor. Each l
 block into the pairing, and the exit finds it there.
 
 Code that calls the two methods by hand, as a wrapper or a subclass may, looks the exit up only as
-it leaves. Such an entry finds no offer, and is listed on the lock object. An exit that has no block
-ends the only entry on that list. Where there are several, calls by hand pair like brackets within
-one task, generator or thread. Where that does not single one out, the exit raises and ends none.
+it leaves. Such an entry finds no offer, and is listed on the lock object. So is one whose
+`__aexit__` was looked up in a plain function, which makes no offer. An exit that has no block ends
+the only entry on that list. Where there are several, calls by hand pair like brackets within one
+task, generator or thread. Where that does not single one out, the exit raises and ends none.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,8 @@
 """What a suspended task is doing, so that a cancel reaches it, and again if it is swallowed.
 
 This is the one module of the API that looks at the insides of asyncio and CPython. It only reads.
-Nothing that it says decides whether a lock is held: it decides which task is cancelled, and when.
+Nothing that it says decides whether a lock is held. It decides which task is cancelled and when,
+and whether a block can be an `async with` statement at all.
 
 A suspended task is a chain of coroutines and generators, each awaiting the next. The chain shows
 which generators the task is running, which exceptions it is handling, and which tasks it waits for.

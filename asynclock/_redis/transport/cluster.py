@@ -114,8 +114,9 @@ class ClusterMap:
         async with asyncio.timeout(self.knowledge.connect_timeout):
             views = await self.views(nodes, 1, linger=0, stagger=timing.LINK_TICK)
         self.take(next(iter(views.values())))
-        self._refreshed_at = clock.now()
         self.suspects -= suspects
+        if not self.suspects:  # The answer may be older than a doubt that has come up since.
+            self._refreshed_at = clock.now()
 
     async def settle_doubts(self) -> None:
         """Refresh it, unless that has just been done. Holders dial a node that refuses them twenty
