@@ -56,6 +56,13 @@ def test_this_python_can_be_inspected():
     assert task_inspection.AVAILABLE
 
 
+def waited_for_a_core():
+    """For how many seconds in all this thread has been kept from running, where Linux tells."""
+    with suppress(OSError), open("/proc/thread-self/schedstat") as file:
+        return int(file.read().split()[1]) / 1e9
+    return 0
+
+
 @ways
 async def test_a_tight_redis_py_loop_is_stopped_within_100_ms(redis, lock, lose, way):
     async def spin():
@@ -70,11 +77,11 @@ async def test_a_tight_redis_py_loop_is_stopped_within_100_ms(redis, lock, lose,
         running, give_up = [], time.monotonic() + 1
         with pytest.raises(LockLost):
             async with lock() as lease:
-                loss = lose(lease, 0.001 + round % 10 / 3000)
+                loss, waited = lose(lease, 0.001 + round % 10 / 3000), waited_for_a_core()
                 await way(spin)
         while running:
             await asyncio.sleep(0.001)
-        assert time.monotonic() - await loss < 0.1
+        assert time.monotonic() - await loss - (waited_for_a_core() - waited) < 0.1
         assert asyncio.current_task().cancelling() == 0
 
 

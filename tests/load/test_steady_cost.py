@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 from time import monotonic
 
 from asynclock import Lock
+from asynclock._core import timing
 from asynclock._redis.scripts import RELEASE
 from tests.load.recording import recorded
 from tests.queue.processes import process
@@ -23,7 +24,7 @@ async def test_idle_waiters_cost_one_renewal_for_each_process_and_name(server, r
         began = monotonic()
         with recorded(server) as scripts:
             await asyncio.sleep(1.2 * ttl)
-        renewals = (monotonic() - began) / (0.3 * ttl) + 1
+        renewals = (monotonic() - began) / timing.renew_at(0, ttl) + 1
         assert len(lines) <= len(scripts) <= len(lines) * renewals
         assert scripts.longest <= 20
         assert len((await lock().inspect()).waiters) == 2 * size

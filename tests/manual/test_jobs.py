@@ -62,6 +62,9 @@ def test_celery_sends_one_invoice_though_its_task_is_doubled_and_killed(server, 
         assert not server.admin.exists("example:outbox")
         assert [task.get(timeout=60) for task in tasks] == [1, 1]
         del tasks  # their finalizers talk to the server
+        # Celery leaves these to the garbage collector, which warns of each open socket.
+        celery.backend.client.connection_pool.disconnect()
+        celery.pool.force_close_all()
     assert server.admin.lrange("example:outbox", 0, -1) == ["42"]
 
 
