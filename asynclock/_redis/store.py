@@ -318,10 +318,13 @@ class StoreBackend(Backend):
                     leavings.append(holder.end_with(CLOSED, loop))
         for leaving in leavings:
             await leaving.over(loop)
-        if not session.waiters and not any(
-            each.trusted_until() for each in site.holders.copy().values()
-        ):
+        if not self._is_used_by_another(session):
             await self._close_connections(session)
+
+    def _is_used_by_another(self, session: Session) -> bool:
+        """For a store that has ended its own claims."""
+        holders = self.site.holders.copy().values()
+        return bool(session.waiters) or any(each.trusted_until() for each in holders)
 
     async def _close_connections(self, session: Session) -> None:
         site = self.site
@@ -334,7 +337,7 @@ class StoreBackend(Backend):
             errand.hurry()
         session.close_when_unused()
         limit = clock.now() + 2 * timing.RELEASE_WAIT
-        while not session.waiters and clock.now() < limit:
+        while not self._is_used_by_another(session) and clock.now() < limit:
             if not await session.tasks.still_busy_after(0.1):
                 return
 
