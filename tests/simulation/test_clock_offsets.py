@@ -26,9 +26,9 @@ def with_one_replica(world, topology):
     )
 
 
-@pytest.mark.parametrize("ahead", [0, 5])
+@pytest.mark.parametrize("ahead", [0, 5, -60])
 @simulated
-async def test_max_hold_is_not_cut_short_by_a_clock_that_is_ahead(world, ahead):
+async def test_max_hold_counts_from_the_grant_on_any_clock(world, ahead):
     topology = await with_replica_ahead(world, ahead)
     holder = await Actor(world, topology, max_hold=30).inside()
     await sleep(1)
@@ -46,17 +46,6 @@ async def test_max_hold_frees_no_name_under_a_deadline_from_the_old_primary(worl
     await switch_over(topology)
     await Actor(world, topology).inside()
     assert not holder.valid
-
-
-@pytest.mark.parametrize("behind", [0, 60])
-@simulated
-async def test_max_hold_is_not_prolonged_by_a_clock_that_is_behind(world, behind):
-    topology = await with_replica_ahead(world, -behind)
-    holder = await Actor(world, topology, max_hold=30).inside()
-    await sleep(1)
-    await switch_over(topology)
-    await holder.done()
-    assert holder.left - holder.entered == pytest.approx(29, abs=0.1)
 
 
 @pytest.mark.parametrize("ahead", [0, 5, -60])
